@@ -1,0 +1,1 @@
+"""Times every family beside its peers. `python -m benchmarks --help` lists the commands."""
