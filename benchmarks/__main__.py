@@ -6,7 +6,7 @@ import pkgutil
 import sys
 from pathlib import Path
 
-from benchmarks import cases, results
+from benchmarks import cases, report, results
 from benchmarks.runner import Runner
 from benchmarks.settings import GROWTH, Settings
 
@@ -51,8 +51,6 @@ def main(words: list[str] | None = None) -> int:
         results.merge(options.folder, results.FOLDER)
         return 0
     if options.suite == "report":
-        from benchmarks import report
-
         report.write(results.FOLDER, Path(__file__).parents[1] / "docs")
         return 0
     if unknown := set(options.families) - set(FAMILIES):
@@ -61,6 +59,8 @@ def main(words: list[str] | None = None) -> int:
     settings = Settings(**{f.name: given[f.name] for f in dataclasses.fields(Settings) if f.name in given})
     runner = Runner(settings, options.out, options.workers, options.seconds, options.check_only, options.warm_first)
     runner.run(options.families or FAMILIES, options.case)
+    if options.suite == "sweep" and runner.rows:
+        print("", report.ranking(runner.rows), report.sweep_summary(runner.rows), sep="\n\n")
     return 1 if runner.faults else 0
 
 

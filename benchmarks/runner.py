@@ -74,6 +74,7 @@ class Runner:
     check_only: bool = False
     warm_first: bool = False
     faults: int = 0
+    rows: dict[str, dict[str, Row]] = field(default_factory=dict)
     _listed: dict[str, list[str]] = field(default_factory=dict)
     _saving: Lock = field(default_factory=Lock)
 
@@ -145,6 +146,7 @@ class Runner:
         if row is not None:
             family, name = job
             with self._saving:
+                self.rows.setdefault(family, {})[name] = row
                 results.save(self.out, self.settings.suite, family, {name: row}, self._listed[family])
             self._show(job, row)
 

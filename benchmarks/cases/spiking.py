@@ -73,12 +73,12 @@ class Lif:
 
     def spikingjelly(self, x, storage=None, **_parameters):
         """Its fused neuron takes only fixed scalars, so it does less work than we do in the trainable cases."""
-        from spikingjelly.activation_based import neuron, surrogate
+        from spikingjelly.activation_based import neuron, precision, surrogate
 
         v_reset = None if self.reset == "subtract" else 0.0
         node = neuron.LIFNode(1 / (1 - DECAY), False, 1.0, v_reset, surrogate.ATan(2.0), step_mode="m")
         if storage:
-            node._neuron_precision = (storage, "fp32", "fp32")
+            precision.prepare_model_for_precision(node, x.device, precision.PrecisionConfig(neuron_storage=storage))
 
         def run():
             spikes = node(x.movedim(self.time_dim, 0))
@@ -138,7 +138,7 @@ class Lif:
         if self.device == "cpu":
             peers |= {"sinabs": self.sinabs, "snntorch": self.snntorch}
         elif self.dtype == BF16:
-            peers["spikingjelly, bf16 state"] = functools.partial(self.spikingjelly, storage=BF16)
+            peers["spikingjelly, bf16 state"] = functools.partial(self.spikingjelly, storage="bf16")
         channel_axis = 1 if self.time_dim == 2 else 2
         notes = LAYOUTS[self.time_dim] + ", trainable" * self.trainable + ", hard reset" * (self.reset == "value")
         return Case(
