@@ -1,0 +1,172 @@
+"""Launches Triton kernels: on the tensors' own device and current stream, at a low cost to the host."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ranvier.runtime import maths
+from ranvier.runtime.backends import settings
+
+DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_REMEMBERED_LAUNCHES = 4096
+_launches: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+_variants: set[Any] = set()
+
+
+class Card(NamedTuple):
+    """What tile rules may depend on. `shared_memory` is in bytes a program; `capability` is 90 for sm_90."""
+
+    vendor: str
+    capability: int
+    processors: int
+    shared_memory: int
+
+
+H100 = Card("cuda", 90, 132, 232448)
+
+
+class _StandIn:
+    """What CPU tensors are taken to be on, in the interpreter and while compiling with no GPU."""
+
+    card = H100
+    compiled: list[Any] = []
+
+
+stand_in = _StandIn()
+
+
+def card(tensor: Tensor) -> Card:
+    """Describe the GPU that holds `tensor`. It is hashable: put it in the key of a cached launch plan."""
+    return _card(tensor.get_device()) if tensor.is_cuda else stand_in.card
+
+
+@cache
+def _card(index: int) -> Card:
+    device = torch.cuda.get_device_properties(index)
+    shared_memory = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
+    vendor = "hip" if torch.version.hip else "cuda"
+    return Card(vendor, 10 * device.major + device.minor, device.multi_processor_count, shared_memory)
+
+
+def dot_precision() -> str:
+    """The `input_precision` of a float32 `tl.dot` that `torch.get_float32_matmul_precision()` asks for."""
+    on_nvidia = not torch.version.hip and stand_in.card.vendor == "cuda"
+    return "tf32" if on_nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def variant_count() -> int:
+    """How many distinct compiled kernels this process has launched."""
+    return len(_variants)
+
+
+@cache
+def lower(function: Callable[..., Any], **constants: Any) -> Any:
+    """The Triton twin of a function written against `maths.xp`, with `constants` in place of those globals."""
+    assert isinstance(function, FunctionType)
+    scope: dict[str, Any] = {"xp": tl, "tl": tl}
+    for name, value in maths.globals_used(function, constants).items():
+        if isinstance(value, FunctionType):
+            scope[name] = lower(value, **constants)
+        elif isinstance(value, int | float | str):
+            scope[name] = value if INTERPRETED else tl.constexpr(value)
+        elif name in constants:
+            scope[name] = value
+    return triton.jit(maths.rebind(function, scope))
+
+
+def launch(kernel: Any, grid: Sequence[int], *args: Any, **constants: Any) -> None:
+    """Run `kernel[grid](*args, **constants)`. An empty grid runs nothing.
+
+    `args` are tensors, numbers, `None` and tuples of these; a tuple that starts with an int holds no tensor or float.
+    `constants` are the kernel's constexprs and Triton's options. A call like an earlier one skips Triton's own
+    argument analysis, which costs more than the launch.
+    """
+    x, y, z = (*grid, 1, 1)[:3]
+    if not x * y * z:
+        return
+    signature: list[Any] = []
+    values = _unwrap(args, signature)
+    key = (kernel.fn, *signature, *constants, *constants.values())
+    known = _launches.get(key)
+    if known is None:
+        _launch_through_triton(kernel, (x, y, z), args, constants, key)
+        return
+    device, run, function, metadata, constexprs = known
+    if device == torch._C._cuda_getDevice():
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        run(x, y, z, stream, function, metadata, None, None, None, *values, *constexprs)
+    else:
+        with torch.cuda.device(device):
+            launch(kernel, grid, *args, **constants)
+
+
+def _unwrap(args: Sequence[Any], signature: list[Any]) -> list[Any]:
+    """Swap tensors for addresses, and add to `signature` all that Triton may specialise on."""
+    values = []
+    for arg in args:
+        kind = type(arg)
+        if kind is int or arg is None or kind is bool:
+            signature.append(arg)
+        elif kind is tuple:
+            if not arg or type(arg[0]) is int:
+                signature.append(arg)
+            else:
+                signature.append(len(arg))
+                arg = tuple(_unwrap(arg, signature))
+        elif kind is float:
+            signature.append(float)
+        elif isinstance(arg, Tensor):
+            address = arg.data_ptr()
+            signature.append((arg.dtype, arg.get_device(), address & 15))
+            arg = address
+        else:
+            signature.append(_Opaque)
+        values.append(arg)
+    return values
+
+
+class _Opaque:
+    """Stands for an argument, such as a tensor descriptor, that only Triton can analyse."""
+
+
+def _first_tensor(args: Sequence[Any]) -> Tensor | None:
+    for arg in args:
+        found = _first_tensor(arg) if isinstance(arg, tuple) else getattr(arg, "base", arg)
+        if isinstance(found, Tensor):
+            return found
+    return None
+
+
+def _launch_through_triton(
+    kernel: Any, grid: tuple[int, int, int], args: Sequence[Any], constants: dict[str, Any], key: tuple[Any, ...]
+) -> None:
+    if settings.compile_only:
+        compiled = kernel.warmup(*args, grid=grid, **constants)
+        stand_in.compiled.append(compiled)
+        _variants.add(compiled.hash)
+        return
+    if INTERPRETED:
+        kernel[grid](*args, **constants)
+        return
+    tensor = _first_tensor(args)
+    assert tensor is not None
+    device = tensor.get_device()
+    with torch.cuda.device(device):
+        compiled = kernel[grid](*args, **constants)
+    _variants.add(compiled.hash)
+    rest = kernel.params[len(args) :]
+    # On AMD, Triton also specialises on the size of a tensor's storage, which the key does not hold.
+    if _Opaque in key or torch.version.hip or not all(param.is_constexpr for param in rest):
+        return
+    if len(_launches) >= _REMEMBERED_LAUNCHES:
+        _launches.clear()
+    constexprs = [constants.get(param.name, param.default) for param in rest]
+    _launches[key] = (device, compiled.run, compiled.function, compiled.packed_metadata, constexprs)
