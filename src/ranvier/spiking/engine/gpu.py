@@ -1,0 +1,261 @@
+"""The time loop on the GPU.
+
+A program owns a block of neurons, whose state stays in registers. It takes time a chunk at once: one tile is read,
+its steps are unrolled, one tile is written. Backward replays a chunk from its checkpoint and then walks it back.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ranvier.runtime import gpu
+from ranvier.runtime.strides import ceil_div, merge_axes
+from ranvier.spiking.engine.space import Space, checkpoint_interval
+from ranvier.spiking.engine.tiles import load_steps, load_values, offsets, repeat, seek, select, store_steps
+
+
+@triton.jit
+def _divide(numerator, denominator):
+    if numerator.dtype == tl.float32:
+        return tl.div_rn(numerator, denominator)
+    else:
+        return numerator / denominator
+
+
+@triton.jit
+def _end_of_time(lengths, layout, neuron, inside, steps):
+    if lengths is None:
+        return steps
+    else:
+        return tl.maximum(tl.minimum(tl.load(lengths + offsets(layout, neuron), inside), steps), 0).to(steps.dtype)
+
+
+@triton.jit(do_not_specialize=["steps"])
+def _forward_kernel(
+    inputs, initial, parameters, lengths, outputs, finals, checkpoints,
+    input_layouts, initial_layouts, parameter_layouts, length_layout, output_layouts, steps, neurons,
+    STEP: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, INTERVAL: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    neuron = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    inside = neuron < neurons
+    zero = tl.zeros((BLOCK,), DTYPE)
+    xs, ys = seek(inputs, input_layouts, neuron, VECTOR), seek(outputs, output_layouts, neuron, VECTOR)
+    state = load_values(initial, initial_layouts, neuron, inside, zero)
+    values = load_values(parameters, parameter_layouts, neuron, inside, zero)
+    end = _end_of_time(lengths, length_layout, neuron, inside, steps)
+    final = state
+    for first in tl.range(0, steps.to(INDEX), CHUNK, num_stages=STAGES):
+        t = first + tl.arange(0, CHUNK).to(INDEX)
+        mask = (t < steps)[:, None] & inside[None, :]
+        x = load_steps(xs, input_layouts, t, mask, zero)
+        if checkpoints is not None:
+            due = (first > 0) & (first % INTERVAL == 0)
+            for i in tl.static_range(len(state)):
+                row = ((first // INTERVAL - 1) * len(state) + i) * neurons
+                tl.store(checkpoints + row + neuron, state[i], inside & due)
+        y = ()
+        for k in tl.static_range(CHUNK):
+            # The state runs on past the end, which keeps the test for it off the serial path.
+            results, state = STEP(x[k], state, values, zero)
+            final = select(first + k < end, state, final)
+            if lengths is not None:
+                results = select(first + k < end, results, repeat(zero, len(results)))
+            y += (results,)
+        store_steps(ys, output_layouts[0], t, mask, y)
+    for i in tl.static_range(len(finals)):
+        tl.store(finals[i] + neuron, final[i], inside)
+
+
+@triton.jit(do_not_specialize=["steps"])
+def _backward_kernel(
+    inputs, initial, parameters, lengths, checkpoints, output_grads, final_grads, input_grads, state_grads, partial,
+    input_layouts, initial_layouts, parameter_layouts, length_layout, output_layouts, final_layouts, dense_layouts,
+    steps, neurons, span,
+    STEP: tl.constexpr, STEP_BACK: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, FOLDED: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    column = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
+    zero = tl.zeros((BLOCK,), DTYPE)
+    sums = repeat(zero, len(partial))
+    chunks = tl.cdiv(steps.to(INDEX), CHUNK)
+    # Neurons `span` apart share their parameters, so one program adds up the gradients of them all.
+    for fold in tl.range(0, tl.cdiv(neurons, span) if FOLDED else 1, num_stages=1):
+        neuron = column + fold * span
+        inside = (column < span) & (neuron < neurons)
+        xs, dys = seek(inputs, input_layouts, neuron, VECTOR), seek(output_grads, output_layouts, neuron, VECTOR)
+        dxs = seek(input_grads, dense_layouts, neuron, VECTOR)
+        start = load_values(initial, initial_layouts, neuron, inside, zero)
+        values = load_values(parameters, parameter_layouts, neuron, inside, zero)
+        carried = load_values(final_grads, final_layouts, neuron, inside, zero)
+        end = _end_of_time(lengths, length_layout, neuron, inside, steps)
+        for done in tl.range(0, chunks, num_stages=STAGES):
+            chunk = chunks - 1 - done
+            t = chunk * CHUNK + tl.arange(0, CHUNK)
+            mask = (t < steps)[:, None] & inside[None, :]
+            x, dy = load_steps(xs, input_layouts, t, mask, zero), load_steps(dys, output_layouts, t, mask, zero)
+            kept = ()
+            for i in tl.static_range(len(start)):
+                kept += (
+                    tl.load(checkpoints + ((chunk - 1) * len(start) + i) * neurons + neuron, inside & (chunk > 0)),
+                )
+            states = (select(chunk > 0, kept, start),)
+            for k in tl.static_range(CHUNK - 1):
+                states += (STEP(x[k], states[k], values, zero)[1],)
+            dx = ()
+            for k in tl.static_range(CHUNK - 1, -1, -1):
+                active = chunk * CHUNK + k < end
+                grads, earlier, terms = STEP_BACK(x[k], states[k], values, dy[k], carried, zero)
+                carried = select(active, earlier, carried)
+                if lengths is not None:
+                    grads = select(active, grads, repeat(zero, len(grads)))
+                dx = (grads,) + dx
+                added = ()
+                for i in tl.static_range(len(sums)):
+                    added += (sums[i] + terms[i],)
+                sums = select(active & inside if FOLDED else active, added, sums)
+            if len(dxs) > 0:
+                store_steps(dxs, dense_layouts[0], t, mask, dx)
+        for i in tl.static_range(len(state_grads)):
+            if state_grads[i] is not None:
+                tl.store(state_grads[i] + neuron, carried[i], inside)
+    for i in tl.static_range(len(partial)):
+        tl.store(partial[i] + column, sums[i], column < span)
+
+
+class Tiles(NamedTuple):
+    chunk: int
+    vector: int
+    warps: int
+    stages: int
+
+
+def _tiles(space: Space, itemsize: int, backward: bool) -> Tiles:
+    return Tiles(checkpoint_interval(space), 4, 2, 1)
+
+
+@lru_cache(maxsize=4096)
+def _layout(space: Space, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+    """A tensor's layout as `tiles.offsets` reads it, and its furthest offset."""
+    time_stride, neuron_strides = space.strides(shape, strides)
+    sizes, (merged,) = merge_axes(space.sizes, [neuron_strides])
+    pairs = [number for pair in zip(merged[::-1], sizes[::-1], strict=True) for number in pair]
+    return (time_stride, *pairs[:-1]), sum(size * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _describe(space: Space, groups: tuple[tuple[Any, ...], ...]) -> tuple[list[Any], Any]:
+    """The layouts of each group's members, and the integer type that reaches all their elements."""
+    layouts, reach = [], space.steps * space.neurons
+    for group in groups:
+        own = []
+        for member in group:
+            if isinstance(member, Tensor):
+                layout, furthest = _layout(space, member.shape, member.stride())
+                own.append(layout)
+                reach = max(reach, furthest)
+            else:
+                own.append(())
+        layouts.append(tuple(own))
+    return layouts, tl.int32 if reach < 1 << 30 else tl.int64
+
+
+def _exact(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
+    """Triton passes a float as float32, so in float64 floats travel as tensors."""
+    if dtype != torch.float64:
+        return values
+    return tuple(value if isinstance(value, Tensor) else like.new_full((), value, dtype=dtype) for value in values)
+
+
+def _options(space: Space, x: Tensor, dtype: torch.dtype, backward: bool) -> dict[str, Any]:
+    tiles = _tiles(space, x.element_size(), backward)
+    return {
+        "DTYPE": gpu.DTYPES[dtype],
+        "CHUNK": tiles.chunk,
+        "BLOCK": 32 * tiles.warps * tiles.vector,
+        "VECTOR": tiles.vector,
+        "STAGES": tiles.stages,
+        "num_warps": tiles.warps,
+        # Unfused arithmetic lets backward recompute the very spikes that forward gave.
+        "enable_fp_fusion": False,
+    }
+
+
+def forward(
+    step: Any,
+    space: Space,
+    dtype: torch.dtype,
+    inputs: tuple[Tensor, ...],
+    values: tuple[Tensor | float, ...],
+    states: int,
+    lengths: Tensor | None,
+    outputs: tuple[Tensor, ...],
+    finals: tuple[Tensor, ...],
+    checkpoints: Tensor | None,
+) -> None:
+    values = _exact(values, inputs[0], dtype)
+    initial, parameters = values[:states], values[states:]
+    layouts, index = _describe(space, (inputs, initial, parameters, (lengths,), outputs))
+    options = _options(space, inputs[0], dtype, False)
+    gpu.launch(
+        _forward_kernel,
+        (ceil_div(space.neurons, options["BLOCK"]),),
+        *(inputs, initial, parameters, lengths, outputs, finals, checkpoints),
+        *(*layouts[:3], layouts[3][0], layouts[4], space.steps, space.neurons),
+        STEP=gpu.lower(step, DIVIDE=_divide),
+        INDEX=index,
+        INTERVAL=checkpoint_interval(space),
+        **options,
+    )
+
+
+def _span(space: Space, shared: int, card: gpu.Card) -> int:
+    """How many neurons get a partial sum of their own: whole rows, and enough of them to fill the card."""
+    width = math.prod(space.sizes[shared:])
+    unit = math.lcm(width, 16)
+    wanted = max(space.neurons // 16, 8192 * card.processors)
+    return min(space.neurons, ceil_div(wanted, unit) * unit) if width else 0
+
+
+def backward(
+    step: Any,
+    step_back: Any,
+    space: Space,
+    inputs: tuple[Tensor, ...],
+    values: tuple[Tensor | float, ...],
+    lengths: Tensor | None,
+    checkpoints: Tensor,
+    output_grads: tuple[Tensor, ...],
+    final_grads: tuple[Tensor | float, ...],
+    input_grads: tuple[Tensor, ...],
+    state_grads: tuple[Tensor | None, ...],
+    wanted: int,
+    shared: int,
+) -> list[Tensor]:
+    """Fill the gradients given, and return partial sums for each of the `wanted` parameters.
+
+    The parameters are constant along the first `shared` axes of the space.
+    """
+    x, dtype = inputs[0], checkpoints.dtype
+    values = _exact(values, x, dtype)
+    initial, parameters = values[: len(state_grads)], values[len(state_grads) :]
+    span = _span(space, shared, gpu.card(x)) if wanted else space.neurons
+    partial = [checkpoints.new_empty(span) for _ in range(wanted)]
+    layouts, index = _describe(space, (inputs, initial, parameters, (lengths,), output_grads, final_grads, input_grads))
+    options = _options(space, x, dtype, True)
+    gpu.launch(
+        _backward_kernel,
+        (ceil_div(span, options["BLOCK"]),),
+        *(inputs, initial, parameters, lengths, checkpoints, output_grads, final_grads, input_grads, state_grads),
+        *(tuple(partial), *layouts[:3], layouts[3][0], *layouts[4:], space.steps, space.neurons, span),
+        STEP=gpu.lower(step, DIVIDE=_divide),
+        STEP_BACK=gpu.lower(step_back, DIVIDE=_divide),
+        INDEX=index,
+        FOLDED=span < space.neurons,
+        **options,
+    )
+    return partial
