@@ -121,7 +121,7 @@ def _backward_kernel(
                 sums = select(active & inside if FOLDED else active, added, sums)
             if len(dxs) > 0:
                 store_steps(dxs, dense_layouts[0], t, mask, dx)
-        for i in tl.static_range(len(state_grads)):
+        for i in tl.static_range(len(start)):
             if state_grads[i] is not None:
                 tl.store(state_grads[i] + neuron, carried[i], inside)
     for i in tl.static_range(len(partial)):
