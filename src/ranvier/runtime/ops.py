@@ -66,6 +66,16 @@ def wants_gradient(*tensors: Any) -> bool:
     return False
 
 
+def distinct(*args: Any) -> Sequence[Any]:
+    """Arguments for `Function.apply`, where `torch.compile` refuses the same tensor twice: repeats become views."""
+    if not torch.compiler.is_compiling():
+        return args
+    return [
+        arg.view_as(arg) if isinstance(arg, Tensor) and any(arg is earlier for earlier in args[:index]) else arg
+        for index, arg in enumerate(args)
+    ]
+
+
 def refuse_double_backward(name: str) -> None:
     """Call first in a backward that is not itself differentiable.
 

@@ -29,7 +29,7 @@ def run(call: Call, lengths: Tensor | None, *operands: Tensor | float) -> tuple[
     `operands` are the input sequences (of one shape), then the initial state and the parameters, each a float or a
     tensor that broadcasts over the non-time axes. So does `lengths`; past it, outputs are 0 and the state is held.
     """
-    return _Steps.apply(call, ops.wants_gradient(*operands), lengths, *operands)
+    return _Steps.apply(call, ops.wants_gradient(*operands), lengths, *ops.distinct(*operands))
 
 
 def _join(tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> tuple[Tensor | float, ...]:
