@@ -64,12 +64,13 @@ class Lif:
         lif = spiking.LIF(
             tau_mem=-1 / math.log(DECAY),
             norm_input=False,
+            train_taus=False,
             max_spikes=1,
             reset=self.reset,
             surrogate=spiking.surrogates.atan(2.0),
             time_dim=self.time_dim,
         )
-        return functools.partial(lif.to(x.device).requires_grad_(False), x)
+        return functools.partial(lif, x)
 
     def spikingjelly(self, x, storage=None, **_parameters):
         """Its fused neuron takes only fixed scalars, so it does less work than we do in the trainable cases."""
