@@ -5,6 +5,7 @@ its steps are unrolled, one tile is written. Backward replays a chunk from its c
 """
 
 import math
+import operator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div, merge_axes
 from ranvier.spiking.engine.space import Space, checkpoint_interval
-from ranvier.spiking.engine.tiles import load_steps, load_values, offsets, repeat, seek, select, store_steps
+from ranvier.spiking.engine.tiles import below, load_steps, load_values, offsets, repeat, seek, select, store_steps
 
 
 @triton.jit
@@ -40,20 +41,19 @@ def _forward_kernel(
     inputs, initial, parameters, lengths, outputs, finals, checkpoints,
     input_layouts, initial_layouts, parameter_layouts, length_layout, output_layouts, steps, neurons,
     STEP: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, INTERVAL: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr, STAGES: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, TIME_LAST: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     neuron = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
-    inside = neuron < neurons
+    inside = below(neuron, neurons, 1 if TIME_LAST else RUN)
     zero = tl.zeros((BLOCK,), DTYPE)
-    xs, ys = seek(inputs, input_layouts, neuron, VECTOR), seek(outputs, output_layouts, neuron, VECTOR)
+    xs, ys = seek(input_layouts, neuron), seek(output_layouts, neuron)
     state = load_values(initial, initial_layouts, neuron, inside, zero)
     values = load_values(parameters, parameter_layouts, neuron, inside, zero)
     end = _end_of_time(lengths, length_layout, neuron, inside, steps)
     final = state
     for first in tl.range(0, steps.to(INDEX), CHUNK, num_stages=STAGES):
         t = first + tl.arange(0, CHUNK).to(INDEX)
-        mask = (t < steps)[:, None] & inside[None, :]
-        x = load_steps(xs, input_layouts, t, mask, zero)
+        x = load_steps(inputs, xs, input_layouts, t, steps, inside, zero, RUN, TIME_LAST)
         if checkpoints is not None:
             due = (first > 0) & (first % INTERVAL == 0)
             for i in tl.static_range(len(state)):
@@ -67,7 +67,7 @@ def _forward_kernel(
             if lengths is not None:
                 results = select(first + k < end, results, repeat(zero, len(results)))
             y += (results,)
-        store_steps(ys, output_layouts[0], t, mask, y)
+        store_steps(outputs, ys, output_layouts, first, steps, inside, y, RUN, TIME_LAST)
     for i in tl.static_range(len(finals)):
         tl.store(finals[i] + neuron, final[i], inside)
 
@@ -78,7 +78,7 @@ def _backward_kernel(
     input_layouts, initial_layouts, parameter_layouts, length_layout, output_layouts, final_layouts, dense_layouts,
     steps, neurons, span,
     STEP: tl.constexpr, STEP_BACK: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, FOLDED: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr, STAGES: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, TIME_LAST: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     column = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     zero = tl.zeros((BLOCK,), DTYPE)
@@ -87,9 +87,9 @@ def _backward_kernel(
     # Neurons `span` apart share their parameters, so one program adds up the gradients of them all.
     for fold in tl.range(0, tl.cdiv(neurons, span) if FOLDED else 1, num_stages=1):
         neuron = column + fold * span
-        inside = (column < span) & (neuron < neurons)
-        xs, dys = seek(inputs, input_layouts, neuron, VECTOR), seek(output_grads, output_layouts, neuron, VECTOR)
-        dxs = seek(input_grads, dense_layouts, neuron, VECTOR)
+        inside = below(neuron, tl.minimum(neurons, (fold + 1) * span), 1 if TIME_LAST else RUN)
+        xs, dys = seek(input_layouts, neuron), seek(output_layouts, neuron)
+        dxs = seek(dense_layouts, neuron)
         start = load_values(initial, initial_layouts, neuron, inside, zero)
         values = load_values(parameters, parameter_layouts, neuron, inside, zero)
         carried = load_values(final_grads, final_layouts, neuron, inside, zero)
@@ -97,8 +97,8 @@ def _backward_kernel(
         for done in tl.range(0, chunks, num_stages=STAGES):
             chunk = chunks - 1 - done
             t = chunk * CHUNK + tl.arange(0, CHUNK)
-            mask = (t < steps)[:, None] & inside[None, :]
-            x, dy = load_steps(xs, input_layouts, t, mask, zero), load_steps(dys, output_layouts, t, mask, zero)
+            x = load_steps(inputs, xs, input_layouts, t, steps, inside, zero, RUN, TIME_LAST)
+            dy = load_steps(output_grads, dys, output_layouts, t, steps, inside, zero, RUN, TIME_LAST)
             kept = ()
             for i in tl.static_range(len(start)):
                 kept += (
@@ -119,8 +119,7 @@ def _backward_kernel(
                 for i in tl.static_range(len(sums)):
                     added += (sums[i] + terms[i],)
                 sums = select(active & inside if FOLDED else active, added, sums)
-            if len(dxs) > 0:
-                store_steps(dxs, dense_layouts[0], t, mask, dx)
+            store_steps(input_grads, dxs, dense_layouts, chunk * CHUNK, steps, inside, dx, RUN, TIME_LAST)
         for i in tl.static_range(len(start)):
             if state_grads[i] is not None:
                 tl.store(state_grads[i] + neuron, carried[i], inside)
@@ -130,38 +129,60 @@ def _backward_kernel(
 
 class Tiles(NamedTuple):
     chunk: int
-    vector: int
+    neurons_a_thread: int
     warps: int
     stages: int
 
 
 def _tiles(space: Space, itemsize: int, backward: bool) -> Tiles:
-    return Tiles(checkpoint_interval(space), 4, 2, 1)
+    return Tiles(checkpoint_interval(space), 2, 2, 3)
 
 
-@lru_cache(maxsize=4096)
-def _layout(space: Space, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
-    """A tensor's layout as `tiles.offsets` reads it, and its furthest offset."""
+def _layout(space: Space, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+    """A tensor's layout, as `tiles.offsets` reads it."""
     time_stride, neuron_strides = space.strides(shape, strides)
     sizes, (merged,) = merge_axes(space.sizes, [neuron_strides])
     pairs = [number for pair in zip(merged[::-1], sizes[::-1], strict=True) for number in pair]
-    return (time_stride, *pairs[:-1]), sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    return time_stride, *pairs[:-1]
 
 
-def _describe(space: Space, groups: tuple[tuple[Any, ...], ...]) -> tuple[list[Any], Any]:
-    """The layouts of each group's members, and the integer type that reaches all their elements."""
-    layouts, reach = [], space.steps * space.neurons
-    for group in groups:
-        own = []
-        for member in group:
-            if isinstance(member, Tensor):
-                layout, furthest = _layout(space, member.shape, member.stride())
-                own.append(layout)
-                reach = max(reach, furthest)
-            else:
-                own.append(())
-        layouts.append(tuple(own))
-    return layouts, tl.int32 if reach < 1 << 30 else tl.int64
+def _aligned_run(space: Space, layout: tuple[int, ...], time_last: bool) -> int:
+    """The length of the aligned runs in which a sequence's elements lie side by side."""
+    time_stride, stride, *outer = layout
+    if time_last:
+        return math.gcd(space.steps, stride, *outer[1::2]) if time_stride == 1 else 1
+    return math.gcd(space.neurons, time_stride, *outer) if stride == 1 else 1
+
+
+def _geometry(*groups: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else None for x in group]) for group in groups])
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    space: Space, geometry: tuple[Any, ...], itemsize: int, dtype: torch.dtype, backward: bool
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The layouts of each group's tensors, and the launch's constants."""
+    layouts = tuple(tuple(_layout(space, *own) if own else () for own in group) for group in geometry)
+    tensors = [own for group in geometry for own in group if own]
+    reach = max(space.steps * space.neurons, *(sum(map(operator.mul, *own)) for own in tensors))
+    time_last = space.sequence_strides[space.time_dim] == 1
+    runs = [_aligned_run(space, _layout(space, *own), time_last) for own in tensors if len(own[0]) == len(space.shape)]
+    tiles = _tiles(space, itemsize, backward)
+    # Staged tiles pass through shared memory. Others must be read as the threads will use them.
+    longest_run = tiles.chunk if time_last else 16 if tiles.stages > 1 else tiles.neurons_a_thread
+    return layouts, {
+        "DTYPE": gpu.DTYPES[dtype],
+        "INDEX": tl.int32 if reach < 1 << 30 else tl.int64,
+        "CHUNK": tiles.chunk,
+        "BLOCK": 32 * tiles.warps * tiles.neurons_a_thread,
+        "RUN": math.gcd(16 // itemsize, longest_run, *runs),
+        "TIME_LAST": time_last,
+        "STAGES": tiles.stages,
+        "num_warps": tiles.warps,
+        # Unfused arithmetic lets backward recompute the very spikes that forward gave.
+        "enable_fp_fusion": False,
+    }
 
 
 def _exact(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
@@ -169,20 +190,6 @@ def _exact(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype) -> tuple[A
     if dtype != torch.float64:
         return values
     return tuple(value if isinstance(value, Tensor) else like.new_full((), value, dtype=dtype) for value in values)
-
-
-def _options(space: Space, x: Tensor, dtype: torch.dtype, backward: bool) -> dict[str, Any]:
-    tiles = _tiles(space, x.element_size(), backward)
-    return {
-        "DTYPE": gpu.DTYPES[dtype],
-        "CHUNK": tiles.chunk,
-        "BLOCK": 32 * tiles.warps * tiles.vector,
-        "VECTOR": tiles.vector,
-        "STAGES": tiles.stages,
-        "num_warps": tiles.warps,
-        # Unfused arithmetic lets backward recompute the very spikes that forward gave.
-        "enable_fp_fusion": False,
-    }
 
 
 def forward(
@@ -199,15 +206,14 @@ def forward(
 ) -> None:
     values = _exact(values, inputs[0], dtype)
     initial, parameters = values[:states], values[states:]
-    layouts, index = _describe(space, (inputs, initial, parameters, (lengths,), outputs))
-    options = _options(space, inputs[0], dtype, False)
+    geometry = _geometry(inputs, initial, parameters, (lengths,), outputs)
+    layouts, options = _plan(space, geometry, inputs[0].element_size(), dtype, False)
     gpu.launch(
         _forward_kernel,
         (ceil_div(space.neurons, options["BLOCK"]),),
         *(inputs, initial, parameters, lengths, outputs, finals, checkpoints),
         *(*layouts[:3], layouts[3][0], layouts[4], space.steps, space.neurons),
         STEP=gpu.lower(step, DIVIDE=_divide),
-        INDEX=index,
         INTERVAL=checkpoint_interval(space),
         **options,
     )
@@ -245,8 +251,8 @@ def backward(
     initial, parameters = values[: len(state_grads)], values[len(state_grads) :]
     span = _span(space, shared, gpu.card(x)) if wanted else space.neurons
     partial = [checkpoints.new_empty(span) for _ in range(wanted)]
-    layouts, index = _describe(space, (inputs, initial, parameters, (lengths,), output_grads, final_grads, input_grads))
-    options = _options(space, x, dtype, True)
+    geometry = _geometry(inputs, initial, parameters, (lengths,), output_grads, final_grads, input_grads)
+    layouts, options = _plan(space, geometry, x.element_size(), dtype, True)
     gpu.launch(
         _backward_kernel,
         (ceil_div(span, options["BLOCK"]),),
@@ -254,7 +260,6 @@ def backward(
         *(tuple(partial), *layouts[:3], layouts[3][0], *layouts[4:], space.steps, space.neurons, span),
         STEP=gpu.lower(step, DIVIDE=_divide),
         STEP_BACK=gpu.lower(step_back, DIVIDE=_divide),
-        INDEX=index,
         FOLDED=span < space.neurons,
         **options,
     )

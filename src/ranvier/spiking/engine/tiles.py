@@ -1,4 +1,8 @@
-"""Triton helpers that move (time, neuron) tiles between memory and one register block a step."""
+"""Triton helpers that move (time, neuron) tiles between memory and one register block a step.
+
+Elements lie side by side in aligned runs of RUN: along time if TIME_LAST, else along neurons. Triton itself sees
+only multiples of 16, so the runs that the host found are passed to it as hints.
+"""
 
 import triton
 import triton.language as tl
@@ -27,38 +31,54 @@ def load_values(values, layouts, neuron, inside, zero):
 
 
 @triton.jit
-def seek(tensors, layouts, neuron, VECTOR: tl.constexpr):
-    """Pointers to each neuron's first step. The hint stops Triton from spreading time over threads."""
-    pointers = ()
-    for i in tl.static_range(len(tensors)):
-        pointer = tensors[i] + offsets(layouts[i], neuron)
-        pointers += (pointer,)
-    return pointers
+def seek(layouts, neuron):
+    """Each sequence's offsets of the neurons' first step."""
+    origins = ()
+    for i in tl.static_range(len(layouts)):
+        origins += (offsets(layouts[i], neuron),)
+    return origins
 
 
 @triton.jit
-def load_steps(pointers, layouts, t, mask, zero):
-    """For each step in `t`, a tuple with a block of each sequence."""
+def below(index, limit, RUN: tl.constexpr):
+    return tl.max_constancy(index < limit, RUN)
+
+
+@triton.jit
+def load_steps(tensors, origins, layouts, t, end, inside, zero, RUN: tl.constexpr, TIME_LAST: tl.constexpr):
+    """For each step in `t`, a tuple with a block of each sequence. Steps from `end` on are undefined."""
+    mask = inside[:, None] & below(t, end, RUN if TIME_LAST else 1)[None, :]
     columns = ()
-    for i in tl.static_range(len(pointers)):
-        tile = tl.load(pointers[i][None, :] + (t * layouts[i][0])[:, None], mask)
-        columns += (_unstack(tl.trans(tile).to(zero.dtype)),)
+    for i in tl.static_range(len(tensors)):
+        tile = origins[i][:, None] + (t * layouts[i][0])[None, :]
+        tile = (
+            tl.multiple_of(tile, (1, RUN)) if TIME_LAST else tl.max_contiguous(tl.multiple_of(tile, (RUN, 1)), (RUN, 1))
+        )
+        columns += (_unstack(tl.load(tensors[i] + tile, mask)),)
     steps = ()
     for k in tl.static_range(t.shape[0]):
         step = ()
-        for i in tl.static_range(len(pointers)):
-            step += (columns[i][k],)
+        for i in tl.static_range(len(tensors)):
+            step += (columns[i][k].to(zero.dtype),)
         steps += (step,)
     return steps
 
 
 @triton.jit
-def store_steps(pointers, layout, t, mask, steps):
-    for i in tl.static_range(len(pointers)):
-        columns = ()
-        for k in tl.static_range(len(steps)):
-            columns += (steps[k][i],)
-        tl.store(pointers[i][None, :] + (t * layout[0])[:, None], tl.trans(_stack(columns)), mask)
+def store_steps(tensors, origins, layouts, first, end, inside, steps, RUN: tl.constexpr, TIME_LAST: tl.constexpr):
+    """Write those of `steps`, counted from `first`, that come before `end`."""
+    for i in tl.static_range(len(tensors)):
+        if not TIME_LAST:
+            for k in tl.static_range(len(steps)):
+                row = tl.max_contiguous(tl.multiple_of(origins[i] + (first + k) * layouts[i][0], RUN), RUN)
+                tl.store(tensors[i] + row, steps[k][i], inside & (first + k < end))
+        else:
+            columns = ()
+            for k in tl.static_range(len(steps)):
+                columns += (steps[k][i],)
+            t = first + tl.arange(0, len(steps))
+            tile = tl.multiple_of(origins[i][:, None] + t[None, :], (1, RUN))
+            tl.store(tensors[i] + tile, _stack(columns), inside[:, None] & below(t, end, RUN)[None, :])
 
 
 @triton.constexpr_function
