@@ -1,0 +1,1 @@
+"""The five-axis scan, for any broadcast pattern."""
