@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div, merge_axes
-from ranvier.spiking.engine.space import Space, checkpoint_interval
+from ranvier.spiking.engine.space import MANY_NEURONS, Space, checkpoint_interval
 from ranvier.spiking.engine.tiles import below, load_steps, load_values, offsets, repeat, seek, select, store_steps
 
 
@@ -40,7 +40,7 @@ def _end_of_time(lengths, layout, neuron, inside, steps):
 def _forward_kernel(
     inputs, initial, parameters, lengths, outputs, finals, checkpoints,
     input_layouts, initial_layouts, parameter_layouts, length_layout, output_layouts, steps, neurons,
-    STEP: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, INTERVAL: tl.constexpr,
+    STEP: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr,
     CHUNK: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, TIME_LAST: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     neuron = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
@@ -55,10 +55,9 @@ def _forward_kernel(
         t = first + tl.arange(0, CHUNK).to(INDEX)
         x = load_steps(inputs, xs, input_layouts, t, steps, inside, zero, RUN, TIME_LAST)
         if checkpoints is not None:
-            due = (first > 0) & (first % INTERVAL == 0)
             for i in tl.static_range(len(state)):
-                row = ((first // INTERVAL - 1) * len(state) + i) * neurons
-                tl.store(checkpoints + row + neuron, state[i], inside & due)
+                row = ((first // CHUNK - 1) * len(state) + i) * neurons
+                tl.store(checkpoints + row + neuron, state[i], inside & (first > 0))
         y = ()
         for k in tl.static_range(CHUNK):
             # The state runs on past the end, which keeps the test for it off the serial path.
@@ -134,8 +133,14 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def _tiles(space: Space, itemsize: int, backward: bool) -> Tiles:
-    return Tiles(checkpoint_interval(space), 2, 2, 3)
+def _tiles(space: Space) -> Tiles:
+    chunk = checkpoint_interval(space)
+    if space.time_last:
+        return Tiles(chunk, 1, 1 if chunk > 8 else 4, 3 if chunk == 16 else 1)
+    if chunk <= 8:
+        return Tiles(chunk, 4, 16 // chunk, 1)
+    # Few neurons cannot hide the memory's latency among themselves: spread them thin, and read further ahead.
+    return Tiles(chunk, 2, 2, 3) if space.neurons >= MANY_NEURONS else Tiles(chunk, 1, 1, 4)
 
 
 def _layout(space: Space, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
@@ -160,15 +165,15 @@ def _geometry(*groups: tuple[Any, ...]) -> tuple[Any, ...]:
 
 @lru_cache(maxsize=1024)
 def _plan(
-    space: Space, geometry: tuple[Any, ...], itemsize: int, dtype: torch.dtype, backward: bool
+    space: Space, geometry: tuple[Any, ...], itemsize: int, dtype: torch.dtype
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The layouts of each group's tensors, and the launch's constants."""
     layouts = tuple(tuple(_layout(space, *own) if own else () for own in group) for group in geometry)
     tensors = [own for group in geometry for own in group if own]
     reach = max(space.steps * space.neurons, *(sum(map(operator.mul, *own)) for own in tensors))
-    time_last = space.sequence_strides[space.time_dim] == 1
+    time_last = space.time_last
     runs = [_aligned_run(space, _layout(space, *own), time_last) for own in tensors if len(own[0]) == len(space.shape)]
-    tiles = _tiles(space, itemsize, backward)
+    tiles = _tiles(space)
     # Staged tiles pass through shared memory. Others must be read as the threads will use them.
     longest_run = tiles.chunk if time_last else 16 if tiles.stages > 1 else tiles.neurons_a_thread
     return layouts, {
@@ -207,14 +212,13 @@ def forward(
     values = _exact(values, inputs[0], dtype)
     initial, parameters = values[:states], values[states:]
     geometry = _geometry(inputs, initial, parameters, (lengths,), outputs)
-    layouts, options = _plan(space, geometry, inputs[0].element_size(), dtype, False)
+    layouts, options = _plan(space, geometry, inputs[0].element_size(), dtype)
     gpu.launch(
         _forward_kernel,
         (ceil_div(space.neurons, options["BLOCK"]),),
         *(inputs, initial, parameters, lengths, outputs, finals, checkpoints),
         *(*layouts[:3], layouts[3][0], layouts[4], space.steps, space.neurons),
         STEP=gpu.lower(step, DIVIDE=_divide),
-        INTERVAL=checkpoint_interval(space),
         **options,
     )
 
@@ -252,7 +256,7 @@ def backward(
     span = _span(space, shared, gpu.card(x)) if wanted else space.neurons
     partial = [checkpoints.new_empty(span) for _ in range(wanted)]
     geometry = _geometry(inputs, initial, parameters, (lengths,), output_grads, final_grads, input_grads)
-    layouts, options = _plan(space, geometry, x.element_size(), dtype, True)
+    layouts, options = _plan(space, geometry, x.element_size(), dtype)
     gpu.launch(
         _backward_kernel,
         (ceil_div(span, options["BLOCK"]),),

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ranvier.runtime.strides import broadcast_strides, ceil_div
 
+MANY_NEURONS = 1 << 16
+
 
 class Space(NamedTuple):
     """Neurons are numbered in the input's order in memory, and results are dense in that order."""
@@ -24,6 +26,10 @@ class Space(NamedTuple):
     sequence_strides: tuple[int, ...]
     state_shape: tuple[int, ...]
     state_strides: tuple[int, ...]
+
+    @property
+    def time_last(self) -> bool:
+        return self.steps > 1 and self.sequence_strides[self.time_dim] == 1
 
     def new_sequence(self, like: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(self.shape, self.sequence_strides, dtype=dtype, device=like.device)
@@ -77,8 +83,15 @@ describe_cached = lru_cache(maxsize=1024)(describe)
 
 
 def checkpoint_interval(space: Space) -> int:
-    """Forward keeps the state every this many steps; backward recomputes the steps between."""
-    return 16
+    """Forward keeps the state every this many steps; backward recomputes the steps between.
+
+    It is also the number of steps that the GPU unrolls. Few steps get a shorter one only where there are enough
+    neurons to make the idle steps cost something, so small calls share one kernel at every length.
+    """
+    if space.neurons >= MANY_NEURONS and space.steps <= 8:
+        return 4 if space.steps <= 4 else 8
+    # With time innermost, a chunk should span a whole cache line.
+    return 32 if space.time_last and space.neurons >= MANY_NEURONS // 4 else 16
 
 
 def checkpoint_shape(space: Space, states: int) -> tuple[int, int, int]:
