@@ -54,6 +54,14 @@ def median_time(work: Work, device: str, effort: float = 1.0) -> float:
     return statistics.median([first, *(wall_time(work, device) for _ in range(count))])
 
 
+def replay_time(replay: Work, effort: float = 1.0) -> float:
+    """The least time of a graph's replay, which other users of the card can only lengthen."""
+    from triton.testing import do_bench
+
+    first = min(wall_time(replay, "cuda") for _ in range(2))
+    return first if first > 3 * SLOW_MS else do_bench(replay, warmup=0, rep=10 * effort, return_mode="min")
+
+
 def captured(work: Work) -> Work | None:
     """Warm work as the replay of a CUDA graph, or None if it cannot be captured."""
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
@@ -116,7 +124,7 @@ def product_rate(device: str, dtype: torch.dtype) -> float:
 def _best_time(work: Work, device: str) -> float:
     work()
     with exclusive():
-        return min(median_time(work, device, effort=0.3) for _ in range(3))
+        return replay_time(work) if device == "cuda" else min(median_time(work, device, 0.3) for _ in range(3))
 
 
 @functools.cache

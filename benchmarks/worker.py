@@ -124,7 +124,7 @@ def _attempt(action: Callable[..., Row], *arguments: Any, peer: bool = False) ->
     except Exception as error:
         absent = peer and isinstance(error, ImportError)
         if not peer:
-            traceback.print_exc(limit=-6)
+            traceback.print_exc(limit=-3, chain=False)
         reason = str(error).strip().partition("\n")[0]
         note = re.sub(r"(?<![\w.])/\S*/", "", f"{type(error).__name__}: {reason}")[:160]
         return {"status": "absent" if absent else "failed", "note": note}
@@ -147,7 +147,7 @@ def _time(setup: Setup, case: Case, inputs: Inputs, settings: Settings) -> Row:
         for index, work in enumerate(works):
             if (replay := timing.captured(work)) is not None:
                 with timing.exclusive():
-                    gpu[index] = timing.median_time(replay, device, settings.effort)
+                    gpu[index] = timing.replay_time(replay, settings.effort)
     return {"status": "ok", "eager": eager, "gpu": gpu, "memory": memory}
 
 
