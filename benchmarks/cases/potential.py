@@ -1,0 +1,142 @@
+"""Mixture potentials, with both results and the gradients of x, the weights and the widths."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from benchmarks.case import DTYPE_NAMES, Call, Case, Recorded, Window, compiled, direct, draw_size
+from ranvier import potential
+
+ORIGIN = "VLOGroup/logsumexp"
+CHECKED_TERMS = 2**22
+
+
+def plain(x, weights, means, widths):
+    """The formula as a user would write it."""
+
+    def spread(parameter):
+        return parameter.reshape(*parameter.shape[:-1], *[1] * (x.ndim - 2), parameter.shape[-1])
+
+    widths = spread(widths[:, None] if widths.ndim == 1 else widths)
+    distances = (x.unsqueeze(-1) - spread(means)) / widths
+    exponents = (spread(weights) / (widths * math.sqrt(2 * math.pi))).log() - distances**2 / 2
+    log_density = exponents.logsumexp(-1, keepdim=True)
+    activation = ((exponents - log_density).exp() * distances / widths).sum(-1)
+    return -log_density.squeeze(-1).to(x.dtype), activation.to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """One problem. `widths` are per "channel", "sample" or "component"; the last has free, trained means too."""
+
+    device: str
+    shape: tuple[int, ...]
+    components: int = 125
+    widths: str = "channel"
+    dtype: torch.dtype = torch.float32
+    channels_last: bool = False
+
+    def inputs(self):
+        (batch, channels, *_), count = self.shape, self.components
+        with torch.device(self.device):
+            x = (0.4 * torch.randn(self.shape)).to(self.dtype)
+            means = torch.linspace(-1, 1, count)
+            weights = (0.1 + torch.rand(channels, count)) / (1 + 500 * means**2)
+            shape = {"channel": (channels,), "sample": (batch, channels, 1), "component": (channels, count)}[
+                self.widths
+            ]
+            # From one spacing of the means to 24 of them, the median while a prior trains.
+            widths = 2 / 124 * 24 ** torch.rand(shape)
+            if self.widths == "component":
+                means = (0.5 * torch.randn(channels, count)).requires_grad_()
+        if self.channels_last:
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+        weights = weights / weights.sum(-1, keepdim=True)
+        return {
+            "x": x.requires_grad_(),
+            "weights": weights.requires_grad_(),
+            "means": means,
+            "widths": widths.requires_grad_(),
+        }
+
+    def window(self):
+        axes = {"x": 1, "weights": 0, "widths": int(self.widths == "sample")}
+        axes |= {"means": 0} if self.widths == "component" else {}
+        return Window(max(1, CHECKED_TERMS * self.shape[1] // (math.prod(self.shape) * self.components)), axes, 1)
+
+    def case(self, eager=False, **extras):
+        notes = f", widths per {self.widths}" * (self.widths != "channel") + ", channels last" * self.channels_last
+        return Case(
+            f"{self.shape} {DTYPE_NAMES[self.dtype]}, K {self.components}{notes}",
+            self.inputs,
+            {
+                "function": direct(potential.mixture_potential),
+                "layer": layer,
+                "compiled": compiled(potential.mixture_potential),
+            },
+            {"torch.compile": compiled(plain)} | ({"eager": direct(plain)} if eager else {}),
+            reference=plain,
+            check_on=self.window(),
+            **extras,
+        )
+
+
+def layer(x, weights, means, widths):
+    module = potential.MixturePotential(weights, means, widths, learn_means=means.requires_grad, learn_widths=True)
+    return Call(lambda: module(x), wrt=[x, *module.parameters()])
+
+
+def _scaling(problem):
+    def grown(factor):
+        return replace(problem, shape=(factor * problem.shape[0], *problem.shape[1:])).case()
+
+    return {"startup": True, "grown": grown}
+
+
+def cases(device):
+    if device == "cuda":
+        image = Mixture(device, (1, 48, 512, 512))
+        for problem, target, origin, extras in (
+            (image, (0.43, 3.0), (4.34, 108), {"headline": "mixture potential, image", **_scaling(image)}),
+            (
+                Mixture(device, (1000, 4800, 1, 1)),
+                (0.45, 1.5),
+                (1.83, 16.2),
+                {"headline": "mixture potential, training"},
+            ),
+            (Mixture(device, (1000, 48, 1, 1)), (0.045, 0.27), (0.096, 0.553), {}),
+        ):
+            yield problem.case(target=target, recorded={ORIGIN: Recorded(origin)}, **extras)
+        others = [
+            Mixture(device, (100_000, 48), widths="sample"),
+            Mixture(device, (3, 47, 251, 331), 101, dtype=torch.bfloat16, channels_last=True),
+            Mixture(device, (16, 21, 96, 96), 20, widths="component"),
+        ]
+        yield from (problem.case() for problem in others)
+        return
+    image, ratios = Mixture(device, (1, 8, 192, 192)), {"torch.compile": 5, "eager": 20}
+    yield image.case(eager=True, target_ratio=ratios, headline="mixture potential, image", **_scaling(image))
+    for problem in (
+        Mixture(device, (1000, 480, 1, 1)),
+        Mixture(device, (1000, 48, 1, 1)),
+        Mixture(device, (4000, 48), widths="sample"),
+        Mixture(device, (4, 21, 48, 48), 20, widths="component"),
+    ):
+        yield problem.case(eager=True, target_ratio=ratios)
+
+
+def draw(rng, device):
+    components, channels = draw_size(rng, 2, 256), draw_size(rng, 1, 256)
+    elements = max(1, draw_size(rng, 2**16, 2**29 if device == "cuda" else 2**24) // (components * channels))
+    batch = min(elements, draw_size(rng, 1, 64))
+    height = draw_size(rng, 1, math.isqrt(elements // batch))
+    shape = rng.choice([(elements, channels), (batch, channels, height, elements // batch // height)])
+    return Mixture(
+        device,
+        shape,
+        components,
+        widths=rng.choice(["channel", "channel", "sample", "component"]),
+        dtype=rng.choice([torch.float32, torch.float32, torch.bfloat16, torch.float16]),
+        channels_last=len(shape) == 4 and rng.random() < 0.3,
+    ).case()

@@ -1,0 +1,73 @@
+"""The public function: checks and shapes the arguments, then calls the operation."""
+
+from typing import Any, Literal
+
+from torch import Tensor
+
+from ranvier.potential import ops, reference
+from ranvier.runtime import backends, checks
+
+
+def mixture_potential(
+    x: Tensor,
+    weights: Tensor,
+    means: Tensor,
+    widths: Tensor | float,
+    *,
+    only: Literal["potential", "activation"] | None = None,
+) -> tuple[Any, Any]:
+    """The negative log density of a one-dimensional Gaussian mixture at each element, and its derivative.
+
+    The parameters broadcast against (B, C, K) for K components, except that 1-D `widths` are per channel. So widths
+    per component are (1, K) or (C, K), and widths per sample (B, C, 1). Every argument has its gradient, twice over.
+
+    Args:
+        x: (B, C, ...).
+        weights: Not normalised here. Exact zeros are fine, and get their one-sided derivative, which saturates at the
+            largest finite number. A mixture with no weight at all has an infinite potential and a NaN activation; a
+            negative weight gives NaN.
+        means: In any order.
+        widths: Standard deviations. One that is not positive gives NaN.
+        only: Name one result to leave the other as None.
+
+    Returns:
+        The potential, -log p(x), and the activation, its derivative in x and so minus the score. Both have the shape
+        and dtype of `x`.
+    """
+    checks.tensor("x", x)
+    if x.ndim < 2:
+        raise ValueError(f"x must have shape (batch, channels, ...), got {tuple(x.shape)}")
+    checks.one_of("only", only, (None, "potential", "activation"))
+    if isinstance(widths, int | float):
+        if not widths > 0:
+            raise ValueError(f"widths must be positive, got {widths}")
+        widths = x.new_full((1, 1), widths, dtype=checks.working_dtype(x, weights, means))
+    device = x.device
+    checks.tensor("weights", weights, device=device)
+    checks.tensor("means", means, device=device)
+    checks.tensor("widths", widths, device=device)
+    if widths.ndim == 1:
+        if len(widths) != 1 and len(widths) != x.shape[1]:
+            raise ValueError(
+                f"1-D widths are per channel, and x has {x.shape[1]} channels, got {len(widths)} widths; "
+                "give widths per component the shape (1, K)"
+            )
+        widths = widths.unsqueeze(1)
+    weights, means, widths = (tensor if tensor.ndim else tensor.unsqueeze(0) for tensor in (weights, means, widths))
+    components = weights.shape[-1]
+    for tensor in (means, widths):
+        components = tensor.shape[-1] if components == 1 else components
+    if components == 0:
+        raise ValueError("weights, means and widths must have at least one component, got 0")
+    shape = (x.shape[0], x.shape[1], components)
+    checks.broadcasts_to("weights", weights, shape)
+    checks.broadcasts_to("means", means, shape)
+    checks.broadcasts_to("widths", widths, shape)
+
+    backend = backends.choose(x)
+    if backend == "reference":
+        potential, activation = reference.mixture_potential(x, weights, means, widths)
+    else:
+        wanted = (only != "activation", only != "potential")
+        potential, activation = ops.Mixture.apply(x, weights, means, widths, *wanted, backend)
+    return None if only == "activation" else potential, None if only == "potential" else activation
