@@ -1,0 +1,204 @@
+"""The one kernel that is serial in time: it carries a state from chunk to chunk, on chip, in either direction.
+
+Forwards, keys write values into the state and queries read it. Backwards, queries write the output's gradient into
+the state's gradient and keys read it, which gives the values' gradient.
+"""
+
+import triton
+import triton.language as tl
+
+from ranvier.scan.chunked.gpu import tiles
+from ranvier.scan.chunked.gpu.scalar import LOG_DECAY, READ, ROWS, STEP, WRITE
+from ranvier.scan.chunked.gpu.tiles import CHUNK, dot
+from ranvier.scan.packing_gpu import poison
+
+
+@triton.jit
+def _pair_weights(pairs, table, steps):
+    """What each step (column) gives to each later one (row) under a scalar gate."""
+    log_decay = tl.load(table + LOG_DECAY * CHUNK + steps)
+    real: tl.constexpr = tl.float64 if pairs.dtype == tl.float64 else tl.float32
+    weights = tl.exp2((log_decay[:, None] - log_decay[None, :]).to(real))
+    weights *= pairs.to(real) * tl.load(table + STEP * CHUNK + steps).to(real)[None, :]
+    return tl.where(steps[:, None] >= steps[None, :], weights, 0.0).to(pairs.dtype)
+
+
+@triton.jit(do_not_specialize=["sequences", "length", "span"])
+def sweep_kernel(
+    readers,
+    writers,
+    values,
+    pairs,
+    tables,
+    skip,
+    gates,
+    initial,
+    summaries,
+    summary_decays,
+    outputs,
+    ungated,
+    final,
+    states,
+    offsets,
+    sequences,
+    length,
+    span,
+    H: tl.constexpr,
+    G: tl.constexpr,
+    D: tl.constexpr,
+    N: tl.constexpr,
+    KEYED: tl.constexpr,
+    OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr,
+    INDEX: tl.constexpr,
+    TILE_D: tl.constexpr,
+    TILE_N: tl.constexpr,
+    REVERSE: tl.constexpr,
+    SUMMARISE: tl.constexpr,
+    STAGES: tl.constexpr,
+    FLIP: tl.constexpr,
+):
+    """A program takes `span` chunks of one head. To split time, first SUMMARISE what each piece adds to the state."""
+    real: tl.constexpr = tl.float64 if OPERAND == tl.float64 else tl.float32
+    tiles_d: tl.constexpr = (D + TILE_D - 1) // TILE_D
+    tiles_n: tl.constexpr = (N + TILE_N - 1) // TILE_N
+    program = tl.program_id(0)
+    keys = (program % tiles_n * TILE_N + tl.arange(0, TILE_N)).to(INDEX)
+    channels = (program // tiles_n % tiles_d * TILE_D + tl.arange(0, TILE_D)).to(INDEX)
+    head, piece = program // (tiles_n * tiles_d) % H, program // (tiles_n * tiles_d * H)
+    group, steps = head // (H // G), tl.arange(0, CHUNK).to(INDEX)
+
+    sequence, batch, begin, end, place = tiles.locate(piece, offsets, sequences, length, span * CHUNK)
+    chunks = tl.cdiv(end - begin, CHUNK)
+    pieces = tl.maximum(tl.cdiv(chunks, span), 1)
+    behind = pieces - 1 - place if REVERSE else place
+    is_last = behind == pieces - 1
+    if place >= pieces:
+        return
+    if SUMMARISE:
+        if is_last:
+            return
+
+    state = tl.zeros((TILE_D, TILE_N), real)
+    if not SUMMARISE:
+        if initial is not None:
+            state = tiles.load(initial, sequence, 0, head, channels, keys, D, N).to(real)
+        state = poison(offsets, sequences, state)
+        for distance in tl.range(behind, 0, -1, num_stages=1):
+            index = (piece + distance if REVERSE else piece - distance).to(tl.int64) * H + head
+            decay = tl.load(summary_decays + index * N + keys, keys < N, 0.0)
+            # A whole piece's gain may overflow while the state that it meets is zero.
+            state = tl.where(state == 0.0, 0.0, state * decay[None, :])
+            state += tiles.load_state(summaries, index, channels, keys, D, N)
+    if skip is not None:
+        skip_weight = tl.load(skip[0] + head * skip[1][0] + channels * skip[1][1], channels < D, 0.0).to(real)
+    total_decay = tl.full((TILE_N,), 1.0, real)
+    if not FLIP:
+        state = tl.trans(state)
+
+    first, count = place * span, tl.minimum(span, chunks - place * span)
+    slots = tiles.first_slot(sequence, begin, offsets, length, CHUNK)
+    for done in tl.range(count, num_stages=STAGES):
+        chunk = first + (count - 1 - done if REVERSE else done)
+        start, slot = begin + chunk * CHUNK, (slots + chunk).to(tl.int64)
+        left = end - start
+        if KEYED:
+            decay = tl.load(tables + (slot * H + head) * N + keys, keys < N, 0.0)
+        else:
+            table = tables + (slot * H + head) * (ROWS * CHUNK)
+            decay = tl.exp2(tl.load(table + LOG_DECAY * CHUNK + CHUNK - 1).to(real)) + tl.zeros((TILE_N,), real)
+        value = tiles.load(values, batch, start, head, steps, channels, left, D).to(OPERAND)
+        writer = tiles.load(writers, batch, start, group, steps, keys, left, N).to(OPERAND)
+        if states is not None:
+            pointers, inside = tiles.state_tile(states, slot * H + head, channels, keys, D, N)
+            tl.store(pointers, state.to(OPERAND) if FLIP else tl.trans(state.to(OPERAND)), inside)
+
+        if outputs is not None:
+            reader = tiles.load(readers, batch, start, group, steps, keys, left, N).to(OPERAND)
+            weights = tl.load(tiles.square(pairs, slot * G + group, steps))
+            if FLIP:
+                output = dot(state.to(OPERAND), tl.trans(reader), None, PRECISION)
+                if not KEYED:
+                    weights = _pair_weights(weights, table, steps)
+                    output *= tl.load(table + (WRITE if REVERSE else READ) * CHUNK + steps).to(real)[None, :]
+                output = dot(tl.trans(value), weights if REVERSE else tl.trans(weights), output, PRECISION)
+                if skip is not None:
+                    output += skip_weight[:, None] * tl.trans(value).to(real)
+                output = tl.trans(output)
+            else:
+                output = dot(reader, state.to(OPERAND), None, PRECISION)
+                if not KEYED:
+                    weights = _pair_weights(weights, table, steps)
+                    output *= tl.load(table + (WRITE if REVERSE else READ) * CHUNK + steps).to(real)[:, None]
+                output = dot(tl.trans(weights) if REVERSE else weights, value, output, PRECISION)
+                if skip is not None:
+                    output += skip_weight[None, :] * value.to(real)
+            if gates is not None:
+                if ungated is not None:
+                    tiles.store(ungated, output, batch, start, head, steps, channels, left, D)
+                gate = tiles.load(gates, batch, start, head, steps, channels, left, D).to(real)
+                output *= gate * tl.sigmoid(gate)
+            tiles.store(outputs, output, batch, start, head, steps, channels, left, D)
+
+        if FLIP:
+            written = tl.trans(value)
+            if not KEYED:
+                weight = tl.load(table + (READ if REVERSE else WRITE) * CHUNK + steps).to(real)
+                written = (written.to(real) * weight[None, :]).to(OPERAND)
+            state = dot(written, writer, state * decay[None, :], PRECISION)
+        else:
+            written = value
+            if not KEYED:
+                weight = tl.load(table + (READ if REVERSE else WRITE) * CHUNK + steps).to(real)
+                written = (written.to(real) * weight[:, None]).to(OPERAND)
+            state = dot(tl.trans(writer), written, state * decay[:, None], PRECISION)
+        if SUMMARISE:
+            total_decay *= decay
+
+    if not FLIP:
+        state = tl.trans(state)
+    if SUMMARISE:
+        index = piece.to(tl.int64) * H + head
+        pointers, inside = tiles.state_tile(summaries, index, channels, keys, D, N)
+        tl.store(pointers, state, inside)
+        tl.store(summary_decays + index * N + keys, total_decay, keys < N)
+    elif final is not None:
+        if is_last:
+            tiles.store(final, state, sequence, 0, head, channels, keys, D, N)
+
+
+@triton.jit(do_not_specialize=["length"])
+def ungate_kernel(
+    grads,
+    gates,
+    ungated,
+    values,
+    inner_grads,
+    gate_grads,
+    skip_grads,
+    length,
+    H: tl.constexpr,
+    D: tl.constexpr,
+    REAL: tl.constexpr,
+    INDEX: tl.constexpr,
+    TILE_D: tl.constexpr,
+):
+    """Takes the output's gradient back through `* silu(z)`, and sums each chunk's share of a per-channel skip's."""
+    tiles_d: tl.constexpr = (D + TILE_D - 1) // TILE_D
+    program = tl.program_id(0)
+    channels, steps = (program % tiles_d * TILE_D + tl.arange(0, TILE_D)).to(INDEX), tl.arange(0, CHUNK).to(INDEX)
+    head = program // tiles_d % H
+    batch, start, left, _ = tiles.locate_chunk(program // (tiles_d * H), None, 0, length)
+    grad = tiles.load(grads, batch, start, head, steps, channels, left, D).to(REAL)
+    if gates is not None:
+        gate = tiles.load(gates, batch, start, head, steps, channels, left, D).to(REAL)
+        opening = tl.sigmoid(gate)
+        if gate_grads is not None:
+            output = tiles.load(ungated, batch, start, head, steps, channels, left, D).to(REAL)
+            gate_grad = grad * output * opening * (1.0 + gate * (1.0 - opening))
+            tiles.store(gate_grads, gate_grad, batch, start, head, steps, channels, left, D)
+        grad *= gate * opening
+        tiles.store(inner_grads, grad, batch, start, head, steps, channels, left, D)
+    if skip_grads is not None:
+        value = tiles.load(values, batch, start, head, steps, channels, left, D).to(REAL)
+        tl.store(skip_grads + (program // tiles_d).to(tl.int64) * D + channels, tl.sum(grad * value, 0), channels < D)

@@ -1,0 +1,113 @@
+"""What the chunked kernels share: where a program's steps lie, and tiles of (batch, time, head, channel) tensors."""
+
+import triton
+import triton.language as tl
+
+from ranvier.scan.chunked import problem
+from ranvier.scan.packing_gpu import owner_of_slot
+
+CHUNK = tl.constexpr(problem.CHUNK)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def first_slot(sequence, begin, offsets, length, size):
+    """The number of a sequence's first run of `size` steps."""
+    if offsets is None:
+        return sequence * tl.maximum(tl.cdiv(length, size), 1)
+    else:
+        return begin // size + sequence
+
+
+@triton.jit
+def locate(slot, offsets, sequences, length, size):
+    """For a run of `size` steps: its sequence, that sequence's batch row, start and end, and its place there."""
+    if offsets is None:
+        sequence = slot // tl.maximum(tl.cdiv(length, size), 1)
+        batch, begin, end = sequence, length * 0, length
+    else:
+        sequence = owner_of_slot(offsets, sequences, slot, size)
+        batch = slot * 0
+        begin, end = tl.load(offsets + sequence).to(length.dtype), tl.load(offsets + sequence + 1).to(length.dtype)
+    return sequence, batch, begin, end, slot - first_slot(sequence, begin, offsets, length, size)
+
+
+@triton.jit
+def locate_chunk(slot, offsets, sequences, length):
+    """A chunk's batch row, its first step, how many steps its sequence has from there, and its place."""
+    _, batch, begin, end, place = locate(slot, offsets, sequences, length, CHUNK)
+    start = begin + place * CHUNK
+    return batch, start, end - start, place
+
+
+@triton.jit
+def tile(tensor, batch, start, head, steps, columns):
+    """`tensor` is a pointer and its four strides."""
+    pointer, strides = tensor
+    corner = batch.to(tl.int64) * strides[0] + tl.cast(start, tl.int64) * strides[1] + head.to(tl.int64) * strides[2]
+    return pointer + corner + (steps[:, None] * strides[1] + columns[None, :] * strides[3])
+
+
+@triton.jit
+def load(tensor, batch, start, head, steps, columns, count, width):
+    inside = (steps < count)[:, None] & (columns < width)[None, :]
+    return tl.load(tile(tensor, batch, start, head, steps, columns), inside, 0.0)
+
+
+@triton.jit
+def store(tensor, value, batch, start, head, steps, columns, count, width):
+    inside = (steps < count)[:, None] & (columns < width)[None, :]
+    tl.store(tile(tensor, batch, start, head, steps, columns), value, inside)
+
+
+@triton.jit
+def square(pairs, index, steps):
+    """The `index`th of a run of CHUNK x CHUNK matrices."""
+    return pairs + index.to(tl.int64) * (CHUNK * CHUNK) + (steps[:, None] * CHUNK + steps[None, :])
+
+
+@triton.jit
+def state_tile(states, index, channels, keys, D: tl.constexpr, N: tl.constexpr):
+    """Pointers into the `index`th of a run of states, whose rows are padded to multiples of 16, and their mask."""
+    pitch: tl.constexpr = (N + 15) // 16 * 16
+    pointers = states + index.to(tl.int64) * (D * pitch) + (channels[:, None] * pitch + keys[None, :])
+    return pointers, (channels < D)[:, None] & (keys < pitch)[None, :]
+
+
+@triton.jit
+def load_state(states, index, channels, keys, D: tl.constexpr, N: tl.constexpr):
+    pointers, inside = state_tile(states, index, channels, keys, D, N)
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def dot(left, right, total, PRECISION: tl.constexpr):
+    """`total + left @ right`, where `total` may be None."""
+    real: tl.constexpr = tl.float64 if left.dtype == tl.float64 else tl.float32
+    return tl.dot(left, right, total, input_precision=PRECISION, out_dtype=real)
+
+
+@triton.jit
+def through_states(
+    values, grads, states, state_grads, index, batch, start, head, steps, keys, left,
+    D: tl.constexpr, N: tl.constexpr, PRECISION: tl.constexpr, TILE_D: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """The sums over a head's channels that the gradients of queries, keys and gates start from.
+
+    They are grads @ values.T, grads @ state, values @ state_grad, and state * state_grad with its tiles added up.
+    """
+    operand: tl.constexpr = states.dtype.element_ty
+    real: tl.constexpr = tl.float64 if operand == tl.float64 else tl.float32
+    matches, crossing = tl.zeros((CHUNK, CHUNK), real), tl.zeros((TILE_D, keys.shape[0]), real)
+    read, written = tl.zeros((CHUNK, keys.shape[0]), real), tl.zeros((CHUNK, keys.shape[0]), real)
+    for first in tl.range(0, D, TILE_D, num_stages=STAGES):
+        channels = (first + tl.arange(0, TILE_D)).to(steps.dtype)
+        value = load(values, batch, start, head, steps, channels, left, D).to(operand)
+        grad = load(grads, batch, start, head, steps, channels, left, D).to(operand)
+        state = load_state(states, index, channels, keys, D, N)
+        state_grad = load_state(state_grads, index, channels, keys, D, N)
+        matches = dot(grad, tl.trans(value), matches, PRECISION)
+        read = dot(grad, state, read, PRECISION)
+        written = dot(value, state_grad, written, PRECISION)
+        crossing += state.to(real) * state_grad.to(real)
+    return matches, read, written, crossing

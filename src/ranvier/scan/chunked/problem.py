@@ -1,0 +1,79 @@
+"""The one recurrence behind `ssd` and `gated_linear_attention`, as every back end is handed it.
+
+step = clamp(softplus(step_sizes + biases), lower, upper)      1 with no step sizes
+state[t] = exp(log_gates or step * rates) * state[t - 1] + step * outer(values, keys)
+output[t] = (scale * state[t] @ queries + skip * values) * silu(gates)
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ranvier.runtime import checks
+from ranvier.runtime.strides import ceil_div
+from ranvier.scan import packing
+
+CHUNK = 64
+TABLE_ROWS = 4
+#: The most keys whose state fits on chip, by the bytes of an operand. Wider states are scanned in slices.
+MOST_KEYS = {2: 256, 4: 128, 8: 64}
+
+
+class Operands(NamedTuple):
+    """The differentiable inputs, or their gradients. Per-key gates have a head for each head of the keys."""
+
+    queries: Tensor  # (b, l, groups, n)
+    keys: Tensor  # (b, l, groups, n)
+    values: Tensor  # (b, l, h, d)
+    log_gates: Tensor | None = None  # (b, l, h) or (b, l, h, n); never with step sizes or rates
+    step_sizes: Tensor | None = None  # (b, l, h)
+    rates: Tensor | None = None  # (h,)
+    biases: Tensor | None = None  # (h,)
+    skip: Tensor | None = None  # (h,) or (h, d)
+    gates: Tensor | None = None  # (b, l, h, d)
+    initial: Tensor | None = None  # (sequences, h, d, n)
+
+    @property
+    def keyed(self) -> bool:
+        return self.log_gates is not None and self.log_gates.ndim == 4
+
+
+class Options(NamedTuple):
+    scale: float = 1.0
+    softplus: bool = False
+    lower: float = -math.inf
+    upper: float = math.inf
+    return_final: bool = True
+    #: Lay the final state out as (sequences, h, n, d) in memory.
+    keys_first: bool = False
+
+
+def operand_dtype(operands: Operands) -> torch.dtype:
+    """The dtype in which matrix products take their factors."""
+    if checks.working_dtype(*operands) == torch.float64:
+        return torch.float64
+    dtype = operands.values.dtype
+    return dtype if operands.queries.dtype == dtype and operands.keys.dtype == dtype else torch.float32
+
+
+def slot_count(batch: int, length: int, cu_seqlens: Tensor | None, size: int = CHUNK) -> int:
+    """How many runs of `size` steps are numbered. Each sequence has at least one."""
+    if cu_seqlens is None:
+        return batch * torch.sym_max(ceil_div(length, size), 1)
+    return packing.slot_count(cu_seqlens.shape[0] - 1, length, size)
+
+
+def new_workspace(operands: Operands, cu_seqlens: Tensor | None) -> list[Tensor]:
+    """What the GPU works out once for a call, and keeps for its backward pass."""
+    batch, length, groups, keys = operands.keys.shape
+    new, heads, dtype = operands.keys.new_empty, operands.values.shape[2], operand_dtype(operands)
+    slots = slot_count(batch, length, cu_seqlens)
+    pairs = new((slots, groups, CHUNK, CHUNK), dtype=dtype)
+    if not operands.keyed:
+        # Differences of running sums need more digits than the products that they weigh.
+        precise = torch.float32 if dtype.itemsize == 2 else torch.float64
+        return [pairs, new((slots, heads, TABLE_ROWS, CHUNK), dtype=precise)]
+    decays = new((slots, heads, keys), dtype=torch.promote_types(dtype, torch.float32))
+    return [pairs, decays, new(operands.keys.shape, dtype=dtype), new(operands.keys.shape, dtype=dtype)]
