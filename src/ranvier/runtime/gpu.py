@@ -1,7 +1,7 @@
 """Launches Triton kernels: on the tensors' own device and current stream, at a low cost to the host."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -16,8 +16,7 @@ from ranvier.runtime.backends import settings
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-_REMEMBERED_LAUNCHES = 4096
-_launches: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+_REMEMBERED_SIGNATURES = 256
 _variants: set[Any] = set()
 
 
@@ -82,30 +81,65 @@ def lower(function: Callable[..., Any], **constants: Any) -> Any:
     return triton.jit(maths.rebind(function, scope))
 
 
-def launch(kernel: Any, grid: Sequence[int], *args: Any, **constants: Any) -> None:
-    """Run `kernel[grid](*args, **constants)`. An empty grid runs nothing.
+class Launch:
+    """A kernel with its grid and its last arguments fixed. Call it with the leading arguments to run it.
 
-    `args` are tensors, numbers, `None` and tuples of these; a tuple that starts with an int holds no tensor or float.
-    `constants` are the kernel's constexprs and Triton's options. A call like an earlier one skips Triton's own
-    argument analysis, which costs more than the launch.
+    `fixed` holds, by name, constexprs, Triton's options, and numbers or nested tuples of them such as sizes and
+    strides. The leading arguments are tensors, numbers, `None` and tuples of these; a tuple that starts with an int
+    holds only ints. A call like an earlier one skips Triton's analysis of the arguments, which costs more than the
+    launch, so keep a Launch in a plan that is cached by shape. An empty grid runs nothing.
     """
-    x, y, z = (*grid, 1, 1)[:3]
-    if not x * y * z:
-        return
-    signature: list[Any] = []
-    values = _unwrap(args, signature)
-    key = (kernel.fn, *signature, *constants, *constants.values())
-    known = _launches.get(key)
-    if known is None:
-        _launch_through_triton(kernel, (x, y, z), args, constants, key)
-        return
-    device, run, function, metadata, constexprs = known
-    if device == torch._C._cuda_getDevice():
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        run(x, y, z, stream, function, metadata, None, None, None, *values, *constexprs)
-    else:
+
+    def __init__(self, kernel: Any, grid: Sequence[int], **fixed: Any) -> None:
+        self._kernel, self._grid, self._fixed = kernel, (*grid, 1, 1)[:3], fixed
+        self._known: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    def __call__(self, *args: Any) -> None:
+        signature: list[Any] = []
+        values = _unwrap(args, signature)
+        known = self._known.get(tuple(signature))
+        if known is None:
+            if all(self._grid):
+                self._through_triton(args, tuple(signature))
+            return
+        device, run, function, metadata, rest = known
+        if device == torch._C._cuda_getDevice():
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            run(*self._grid, stream, function, metadata, None, None, None, *values, *rest)
+        else:
+            with torch.cuda.device(device):
+                self(*args)
+
+    def _through_triton(self, args: Sequence[Any], signature: tuple[Any, ...]) -> None:
+        kernel, fixed = self._kernel, self._fixed
+        if settings.compile_only:
+            compiled = kernel.warmup(*args, grid=self._grid, **fixed)
+            stand_in.compiled.append(compiled)
+            _variants.add(compiled.hash)
+            return
+        if INTERPRETED:
+            kernel[self._grid](*args, **fixed)
+            return
+        tensor = _first_tensor(args)
+        assert tensor is not None
+        device = tensor.get_device()
         with torch.cuda.device(device):
-            launch(kernel, grid, *args, **constants)
+            compiled = kernel[self._grid](*args, **fixed)
+        _variants.add(compiled.hash)
+        # On AMD, Triton also specialises on the size of a tensor's storage, which the signature does not hold.
+        if _Opaque not in signature and not torch.version.hip:
+            if len(self._known) >= _REMEMBERED_SIGNATURES:
+                self._known.clear()
+            rest = [fixed.get(param.name, param.default) for param in kernel.params[len(args) :]]
+            self._known[signature] = (device, compiled.run, compiled.function, compiled.packed_metadata, rest)
+
+
+_prepared = lru_cache(maxsize=4096)(Launch)
+
+
+def launch(kernel: Any, grid: Sequence[int], *args: Any, **constants: Any) -> None:
+    """Run `kernel[grid](*args, **constants)` through a `Launch` that is looked up on each call."""
+    _prepared(kernel, tuple(grid), **constants)(*args)
 
 
 def _unwrap(args: Sequence[Any], signature: list[Any]) -> list[Any]:
@@ -143,30 +177,3 @@ def _first_tensor(args: Sequence[Any]) -> Tensor | None:
         if isinstance(found, Tensor):
             return found
     return None
-
-
-def _launch_through_triton(
-    kernel: Any, grid: tuple[int, int, int], args: Sequence[Any], constants: dict[str, Any], key: tuple[Any, ...]
-) -> None:
-    if settings.compile_only:
-        compiled = kernel.warmup(*args, grid=grid, **constants)
-        stand_in.compiled.append(compiled)
-        _variants.add(compiled.hash)
-        return
-    if INTERPRETED:
-        kernel[grid](*args, **constants)
-        return
-    tensor = _first_tensor(args)
-    assert tensor is not None
-    device = tensor.get_device()
-    with torch.cuda.device(device):
-        compiled = kernel[grid](*args, **constants)
-    _variants.add(compiled.hash)
-    rest = kernel.params[len(args) :]
-    # On AMD, Triton also specialises on the size of a tensor's storage, which the key does not hold.
-    if _Opaque in key or torch.version.hip or not all(param.is_constexpr for param in rest):
-        return
-    if len(_launches) >= _REMEMBERED_LAUNCHES:
-        _launches.clear()
-    constexprs = [constants.get(param.name, param.default) for param in rest]
-    _launches[key] = (device, compiled.run, compiled.function, compiled.packed_metadata, constexprs)

@@ -66,6 +66,13 @@ def wants_gradient(*tensors: Any) -> bool:
     return False
 
 
+def apply(function: Any, *args: Any) -> Any:
+    """`function.apply(*args)` for a plain Function, without the wrapper that only `torch.func` needs."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return function.apply(*distinct(*args))
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
 def distinct(*args: Any) -> Sequence[Any]:
     """Arguments for `Function.apply`, where `torch.compile` refuses the same tensor twice: repeats become views."""
     if not torch.compiler.is_compiling():

@@ -39,17 +39,19 @@ def _end_of_time(lengths, layout, neuron, inside, steps):
 @triton.jit(do_not_specialize=["steps"])
 def _forward_kernel(
     inputs, initial, parameters, lengths, outputs, finals, checkpoints,
-    input_layouts, initial_layouts, parameter_layouts, length_layout, output_layouts, steps, neurons,
+    layouts, steps, neurons,
     STEP: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, TIME_LAST: tl.constexpr, STAGES: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+    RUN: tl.constexpr, WRITE_RUN: tl.constexpr, TIME_LAST: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    input_layouts, initial_layouts, parameter_layouts, length_layouts, output_layouts = layouts
     neuron = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     inside = below(neuron, neurons, 1 if TIME_LAST else RUN)
     zero = tl.zeros((BLOCK,), DTYPE)
     xs, ys = seek(input_layouts, neuron), seek(output_layouts, neuron)
     state = load_values(initial, initial_layouts, neuron, inside, zero)
     values = load_values(parameters, parameter_layouts, neuron, inside, zero)
-    end = _end_of_time(lengths, length_layout, neuron, inside, steps)
+    end = _end_of_time(lengths, length_layouts[0], neuron, inside, steps)
     final = state
     for first in tl.range(0, steps.to(INDEX), CHUNK, num_stages=STAGES):
         t = first + tl.arange(0, CHUNK).to(INDEX)
@@ -66,7 +68,7 @@ def _forward_kernel(
             if lengths is not None:
                 results = select(first + k < end, results, repeat(zero, len(results)))
             y += (results,)
-        store_steps(outputs, ys, output_layouts, first, steps, inside, y, RUN, TIME_LAST)
+        store_steps(outputs, ys, output_layouts, t, steps, inside, y, WRITE_RUN, TIME_LAST)
     for i in tl.static_range(len(finals)):
         tl.store(finals[i] + neuron, final[i], inside)
 
@@ -74,11 +76,13 @@ def _forward_kernel(
 @triton.jit(do_not_specialize=["steps"])
 def _backward_kernel(
     inputs, initial, parameters, lengths, checkpoints, output_grads, final_grads, input_grads, state_grads, partial,
-    input_layouts, initial_layouts, parameter_layouts, length_layout, output_layouts, final_layouts, dense_layouts,
-    steps, neurons, span,
+    layouts, steps, neurons, span,
     STEP: tl.constexpr, STEP_BACK: tl.constexpr, DTYPE: tl.constexpr, INDEX: tl.constexpr, FOLDED: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, TIME_LAST: tl.constexpr, STAGES: tl.constexpr,
+    CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+    RUN: tl.constexpr, WRITE_RUN: tl.constexpr, TIME_LAST: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    input_layouts, initial_layouts, parameter_layouts, length_layouts, output_layouts = layouts[:5]
+    final_layouts, dense_layouts = layouts[5:]
     column = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     zero = tl.zeros((BLOCK,), DTYPE)
     sums = repeat(zero, len(partial))
@@ -92,7 +96,7 @@ def _backward_kernel(
         start = load_values(initial, initial_layouts, neuron, inside, zero)
         values = load_values(parameters, parameter_layouts, neuron, inside, zero)
         carried = load_values(final_grads, final_layouts, neuron, inside, zero)
-        end = _end_of_time(lengths, length_layout, neuron, inside, steps)
+        end = _end_of_time(lengths, length_layouts[0], neuron, inside, steps)
         for done in tl.range(0, chunks, num_stages=STAGES):
             chunk = chunks - 1 - done
             t = chunk * CHUNK + tl.arange(0, CHUNK)
@@ -118,12 +122,15 @@ def _backward_kernel(
                 for i in tl.static_range(len(sums)):
                     added += (sums[i] + terms[i],)
                 sums = select(active & inside if FOLDED else active, added, sums)
-            store_steps(input_grads, dxs, dense_layouts, chunk * CHUNK, steps, inside, dx, RUN, TIME_LAST)
+            store_steps(input_grads, dxs, dense_layouts, t, steps, inside, dx, WRITE_RUN, TIME_LAST)
         for i in tl.static_range(len(start)):
             if state_grads[i] is not None:
                 tl.store(state_grads[i] + neuron, carried[i], inside)
     for i in tl.static_range(len(partial)):
         tl.store(partial[i] + column, sums[i], column < span)
+
+
+_STAGING_BYTES = 56 << 10
 
 
 class Tiles(NamedTuple):
@@ -136,9 +143,9 @@ class Tiles(NamedTuple):
 def _tiles(space: Space) -> Tiles:
     chunk = checkpoint_interval(space)
     if space.time_last:
-        return Tiles(chunk, 1, 1 if chunk > 8 else 4, 3 if chunk == 16 else 1)
-    if chunk <= 8:
-        return Tiles(chunk, 4, 16 // chunk, 1)
+        return Tiles(chunk, 1, 1 if chunk > 8 else 2, 3 if 4 < chunk < 32 else 1)
+    if space.steps <= chunk <= 8 and space.neurons >= MANY_NEURONS:
+        return Tiles(chunk, 2 if space.long_step else 4, 16 // chunk, 1)
     # Few neurons cannot hide the memory's latency among themselves: spread them thin, and read further ahead.
     return Tiles(chunk, 2, 2, 3) if space.neurons >= MANY_NEURONS else Tiles(chunk, 1, 1, 4)
 
@@ -163,31 +170,48 @@ def _geometry(*groups: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([tuple([(x.shape, x.stride()) if isinstance(x, Tensor) else None for x in group]) for group in groups])
 
 
-@lru_cache(maxsize=1024)
-def _plan(
-    space: Space, geometry: tuple[Any, ...], itemsize: int, dtype: torch.dtype
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The layouts of each group's tensors, and the launch's constants."""
+def _fixed_arguments(space: Space, geometry: tuple[Any, ...], itemsize: int, dtype: torch.dtype) -> dict[str, Any]:
     layouts = tuple(tuple(_layout(space, *own) if own else () for own in group) for group in geometry)
     tensors = [own for group in geometry for own in group if own]
     reach = max(space.steps * space.neurons, *(sum(map(operator.mul, *own)) for own in tensors))
     time_last = space.time_last
     runs = [_aligned_run(space, _layout(space, *own), time_last) for own in tensors if len(own[0]) == len(space.shape)]
     tiles = _tiles(space)
-    # Staged tiles pass through shared memory. Others must be read as the threads will use them.
-    longest_run = tiles.chunk if time_last else 16 if tiles.stages > 1 else tiles.neurons_a_thread
-    return layouts, {
+    run = math.gcd(16 // itemsize, *runs)
+    # An access wider than what a thread holds makes Triton exchange values between threads at every step,
+    # except for a staged read by threads that hold one neuron each.
+    own_run = math.gcd(run, tiles.chunk if time_last else tiles.neurons_a_thread)
+    stage_bytes = len(runs) * tiles.chunk * 32 * tiles.warps * tiles.neurons_a_thread * itemsize
+    return {
+        "layouts": layouts,
+        "steps": space.steps,
+        "neurons": space.neurons,
         "DTYPE": gpu.DTYPES[dtype],
         "INDEX": tl.int32 if reach < 1 << 30 else tl.int64,
         "CHUNK": tiles.chunk,
         "BLOCK": 32 * tiles.warps * tiles.neurons_a_thread,
-        "RUN": math.gcd(16 // itemsize, longest_run, *runs),
+        "RUN": run if tiles.stages > 1 and tiles.neurons_a_thread == 1 else own_run,
+        "WRITE_RUN": own_run,
         "TIME_LAST": time_last,
-        "STAGES": tiles.stages,
+        "STAGES": min(tiles.stages, 1 + _STAGING_BYTES // stage_bytes),
         "num_warps": tiles.warps,
         # Unfused arithmetic lets backward recompute the very spikes that forward gave.
         "enable_fp_fusion": False,
     }
+
+
+@lru_cache(maxsize=1024)
+def _forward_launch(step: Any, space: Space, *description: Any) -> gpu.Launch:
+    fixed = _fixed_arguments(space, *description)
+    grid = (ceil_div(space.neurons, fixed["BLOCK"]),)
+    return gpu.Launch(_forward_kernel, grid, STEP=gpu.lower(step, DIVIDE=_divide), **fixed)
+
+
+@lru_cache(maxsize=1024)
+def _backward_launch(step: Any, step_back: Any, span: int, space: Space, *description: Any) -> gpu.Launch:
+    fixed = _fixed_arguments(space, *description) | {"span": span, "FOLDED": span < space.neurons}
+    steps = {"STEP": gpu.lower(step, DIVIDE=_divide), "STEP_BACK": gpu.lower(step_back, DIVIDE=_divide)}
+    return gpu.Launch(_backward_kernel, (ceil_div(span, fixed["BLOCK"]),), **steps, **fixed)
 
 
 def _exact(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
@@ -212,15 +236,8 @@ def forward(
     values = _exact(values, inputs[0], dtype)
     initial, parameters = values[:states], values[states:]
     geometry = _geometry(inputs, initial, parameters, (lengths,), outputs)
-    layouts, options = _plan(space, geometry, inputs[0].element_size(), dtype)
-    gpu.launch(
-        _forward_kernel,
-        (ceil_div(space.neurons, options["BLOCK"]),),
-        *(inputs, initial, parameters, lengths, outputs, finals, checkpoints),
-        *(*layouts[:3], layouts[3][0], layouts[4], space.steps, space.neurons),
-        STEP=gpu.lower(step, DIVIDE=_divide),
-        **options,
-    )
+    launch = _forward_launch(step, space, geometry, inputs[0].element_size(), dtype)
+    launch(inputs, initial, parameters, lengths, outputs, finals, checkpoints)
 
 
 def _span(space: Space, shared: int, card: gpu.Card) -> int:
@@ -256,15 +273,7 @@ def backward(
     span = _span(space, shared, gpu.card(x)) if wanted else space.neurons
     partial = [checkpoints.new_empty(span) for _ in range(wanted)]
     geometry = _geometry(inputs, initial, parameters, (lengths,), output_grads, final_grads, input_grads)
-    layouts, options = _plan(space, geometry, x.element_size(), dtype)
-    gpu.launch(
-        _backward_kernel,
-        (ceil_div(span, options["BLOCK"]),),
-        *(inputs, initial, parameters, lengths, checkpoints, output_grads, final_grads, input_grads, state_grads),
-        *(tuple(partial), *layouts[:3], layouts[3][0], *layouts[4:], space.steps, space.neurons, span),
-        STEP=gpu.lower(step, DIVIDE=_divide),
-        STEP_BACK=gpu.lower(step_back, DIVIDE=_divide),
-        FOLDED=span < space.neurons,
-        **options,
-    )
+    launch = _backward_launch(step, step_back, span, space, geometry, x.element_size(), dtype)
+    grads = (output_grads, final_grads, input_grads, state_grads, tuple(partial))
+    launch(inputs, initial, parameters, lengths, checkpoints, *grads)
     return partial

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ranvier.runtime import backends, ops
 from ranvier.spiking.engine import program as programs
-from ranvier.spiking.engine.space import Space, checkpoint_shape, describe, describe_cached
+from ranvier.spiking.engine.space import Space, describe, describe_cached
 
 
 class Call(NamedTuple):
@@ -29,7 +29,7 @@ def run(call: Call, lengths: Tensor | None, *operands: Tensor | float) -> tuple[
     `operands` are the input sequences (of one shape), then the initial state and the parameters, each a float or a
     tensor that broadcasts over the non-time axes. So does `lengths`; past it, outputs are 0 and the state is held.
     """
-    return _Steps.apply(call, ops.wants_gradient(*operands), lengths, *ops.distinct(*operands))
+    return ops.apply(_Steps, call, ops.wants_gradient(*operands), lengths, *operands)
 
 
 def _join(tensors: Sequence[Tensor | None], scalars: Sequence[float]) -> tuple[Tensor | float, ...]:
@@ -44,13 +44,13 @@ def _forward_results(
     if return_state:
         results += [space.new_state(x, dtype) for _ in range(program.states)]
     if keep:
-        results.append(x.new_empty(checkpoint_shape(space, program.states), dtype=dtype))
+        results.append(x.new_empty((space.checkpoints, program.states, space.neurons), dtype=dtype))
     return results
 
 
 def _forward_fake(text: str, inputs: Any, tensors: Any, scalars: Any, lengths: Any, time_dim: int, *rest: Any) -> Any:
     x = inputs[0]
-    return _forward_results(describe(x.shape, x.stride(), time_dim), text, x, *rest[:-1])
+    return _forward_results(describe(x.shape, x.stride(), time_dim, programs.load(text).long), text, x, *rest[:-1])
 
 
 @ops.register(_forward_fake)
@@ -69,7 +69,7 @@ def neuron_forward(
 ) -> list[Tensor]:
     """Returns the outputs, the final state if `return_state`, and the checkpoints if `keep`."""
     x, program = inputs[0], programs.load(text)
-    space = describe_cached(x.shape, x.stride(), time_dim)
+    space = describe_cached(x.shape, x.stride(), time_dim, program.long)
     results = _forward_results(space, text, x, dtype, first_dtype, return_state, keep)
     outputs, finals = results[: program.outputs], results[program.outputs : len(results) - keep]
     backends.kernels(__package__, backend).forward(
@@ -91,7 +91,7 @@ def _backward_fake(
     text: str, inputs: Any, tensors: Any, scalars: Any, lengths: Any, time_dim: int, checkpoints: Tensor, *rest: Any
 ) -> list[Tensor]:
     x, needs = inputs[0], rest[-2]
-    space = describe(x.shape, x.stride(), time_dim)
+    space = describe(x.shape, x.stride(), time_dim, programs.load(text).long)
     grads = [space.new_sequence(x, own.dtype) for own in inputs]
     grads += [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in tensors]  # type: ignore[misc]
     return [grad for grad, needed in zip(grads, needs, strict=True) if needed]
@@ -112,7 +112,7 @@ def neuron_backward(
 ) -> list[Tensor]:
     """From the gradients of the forward's results, those of the operands that `needs` marks."""
     x, program, kernels = inputs[0], programs.load(text), backends.kernels(__package__, backend)
-    space, dtype = describe_cached(x.shape, x.stride(), time_dim), checkpoints.dtype
+    space, dtype = describe_cached(x.shape, x.stride(), time_dim, program.long), checkpoints.dtype
     values: Any = _join(tensors, scalars)
     first_parameter = program.inputs + program.states
     seeded = tuple([i for i in range(program.outputs) if grads[i] is not None])

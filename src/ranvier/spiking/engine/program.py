@@ -43,6 +43,7 @@ class Program:
         self.inputs: int = record["inputs"]
         self.parameters: int = record["parameters"]
         self.outputs, self.states = len(self._outputs), len(self._state)
+        self.long = len(self._nodes) > 50
         #: `(input, state, parameter, zero) -> (outputs, next state)`
         self.forward = _write("step", Graph(self._nodes), LEAVES[1:4], (self._outputs, self._state))
         self._backwards: dict[tuple[Any, ...], Callable[..., Any]] = {}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ranvier.runtime.strides import broadcast_strides, ceil_div
+from ranvier.runtime.strides import broadcast_strides
 
 MANY_NEURONS = 1 << 16
 
@@ -26,10 +26,17 @@ class Space(NamedTuple):
     sequence_strides: tuple[int, ...]
     state_shape: tuple[int, ...]
     state_strides: tuple[int, ...]
+    #: Whether the step is so long that unrolling it far would compile slowly.
+    long_step: bool
 
     @property
     def time_last(self) -> bool:
         return self.steps > 1 and self.sequence_strides[self.time_dim] == 1
+
+    @property
+    def checkpoints(self) -> int:
+        """The first stretch starts from the initial state, so it has none."""
+        return (self.steps - 1) // checkpoint_interval(self) if self.steps else 0
 
     def new_sequence(self, like: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(self.shape, self.sequence_strides, dtype=dtype, device=like.device)
@@ -59,7 +66,7 @@ def _dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...
     return tuple(strides)
 
 
-def describe(shape: Sequence[int], strides: Sequence[int], time_dim: int) -> Space:
+def describe(shape: Sequence[int], strides: Sequence[int], time_dim: int, long_step: bool = False) -> Space:
     # Axes that are repeated or of size 1 say nothing about the layout, so they stay where they are.
     telling = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis] > 0]
     by_stride = iter(sorted(telling, key=lambda axis: -strides[axis]))
@@ -76,6 +83,7 @@ def describe(shape: Sequence[int], strides: Sequence[int], time_dim: int) -> Spa
         sequence_strides=_dense_strides(shape, axes),
         state_shape=state_shape,
         state_strides=_dense_strides(state_shape, order),
+        long_step=long_step,
     )
 
 
@@ -90,10 +98,7 @@ def checkpoint_interval(space: Space) -> int:
     """
     if space.neurons >= MANY_NEURONS and space.steps <= 8:
         return 4 if space.steps <= 4 else 8
+    if space.long_step:
+        return 8
     # With time innermost, a chunk should span a whole cache line.
     return 32 if space.time_last and space.neurons >= MANY_NEURONS // 4 else 16
-
-
-def checkpoint_shape(space: Space, states: int) -> tuple[int, int, int]:
-    """The first stretch starts from the initial state, so it has no checkpoint."""
-    return torch.sym_max(ceil_div(space.steps, checkpoint_interval(space)) - 1, 0), states, space.neurons

@@ -45,16 +45,22 @@ def below(index, limit, RUN: tl.constexpr):
 
 
 @triton.jit
+def _tile(origin, time_stride, t, end, inside, RUN: tl.constexpr, TIME_LAST: tl.constexpr):
+    """The offsets and the mask of steps `t`."""
+    offset = origin[:, None] + (t * time_stride)[None, :]
+    if TIME_LAST:
+        return tl.multiple_of(offset, (1, RUN)), inside[:, None] & below(t, end, RUN)[None, :]
+    else:
+        return tl.max_contiguous(tl.multiple_of(offset, (RUN, 1)), (RUN, 1)), inside[:, None] & (t < end)[None, :]
+
+
+@triton.jit
 def load_steps(tensors, origins, layouts, t, end, inside, zero, RUN: tl.constexpr, TIME_LAST: tl.constexpr):
     """For each step in `t`, a tuple with a block of each sequence. Steps from `end` on are undefined."""
-    mask = inside[:, None] & below(t, end, RUN if TIME_LAST else 1)[None, :]
     columns = ()
     for i in tl.static_range(len(tensors)):
-        tile = origins[i][:, None] + (t * layouts[i][0])[None, :]
-        tile = (
-            tl.multiple_of(tile, (1, RUN)) if TIME_LAST else tl.max_contiguous(tl.multiple_of(tile, (RUN, 1)), (RUN, 1))
-        )
-        columns += (_unstack(tl.load(tensors[i] + tile, mask)),)
+        offset, mask = _tile(origins[i], layouts[i][0], t, end, inside, RUN, TIME_LAST)
+        columns += (_unstack(tl.load(tensors[i] + offset, mask)),)
     steps = ()
     for k in tl.static_range(t.shape[0]):
         step = ()
@@ -65,20 +71,14 @@ def load_steps(tensors, origins, layouts, t, end, inside, zero, RUN: tl.constexp
 
 
 @triton.jit
-def store_steps(tensors, origins, layouts, first, end, inside, steps, RUN: tl.constexpr, TIME_LAST: tl.constexpr):
-    """Write those of `steps`, counted from `first`, that come before `end`."""
+def store_steps(tensors, origins, layouts, t, end, inside, steps, RUN: tl.constexpr, TIME_LAST: tl.constexpr):
+    """One store a sequence and not one a step, as compile time grows with the square of their number."""
     for i in tl.static_range(len(tensors)):
-        if not TIME_LAST:
-            for k in tl.static_range(len(steps)):
-                row = tl.max_contiguous(tl.multiple_of(origins[i] + (first + k) * layouts[i][0], RUN), RUN)
-                tl.store(tensors[i] + row, steps[k][i], inside & (first + k < end))
-        else:
-            columns = ()
-            for k in tl.static_range(len(steps)):
-                columns += (steps[k][i],)
-            t = first + tl.arange(0, len(steps))
-            tile = tl.multiple_of(origins[i][:, None] + t[None, :], (1, RUN))
-            tl.store(tensors[i] + tile, _stack(columns), inside[:, None] & below(t, end, RUN)[None, :])
+        columns = ()
+        for k in tl.static_range(len(steps)):
+            columns += (steps[k][i],)
+        offset, mask = _tile(origins[i], layouts[i][0], t, end, inside, RUN, TIME_LAST)
+        tl.store(tensors[i] + offset, _stack(columns), mask)
 
 
 @triton.constexpr_function
