@@ -1,0 +1,94 @@
+"""The Mamba and Mamba-2 mixers, with channels last throughout and the host's own cache."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.integrations.accelerate import force_accelerate_hooks
+from transformers.models.mamba import modeling_mamba as mamba
+from transformers.models.mamba2 import modeling_mamba2 as mamba2
+
+from ranvier import scan
+from ranvier.integrations.fused import Fused
+from ranvier.runtime.ops import wants_gradient
+
+
+class _Mixer(Fused):
+    def forward(
+        self: Any, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **kwargs: Any
+    ) -> Tensor:
+        # What further tensors such as seq_idx mean depends on which kernels the host has found.
+        if any(isinstance(value, Tensor) for value in kwargs.values()):
+            return super().forward(hidden_states, cache_params, attention_mask, **kwargs)  # type: ignore[misc]
+        state = None
+        if cache_params is not None and cache_params.has_previous_state(self.layer_idx):
+            state = cache_params.layers[self.layer_idx].recurrent_states[0]
+        projected = self.in_proj(mamba.apply_mask_to_padding_states(hidden_states, attention_mask))
+        y = self.mix(projected, state, cache_params, attention_mask)
+        return self.out_proj(y.to(hidden_states.dtype))
+
+    def convolve(self: Any, x: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
+        length = x.shape[1]
+        if cache is not None:
+            x = cache.update_conv_state(x.mT, self.layer_idx, conv_kernel_size=self.conv_kernel_size).mT
+        x = mamba.causal_conv1d_fn(x.mT, self.conv1d.weight.squeeze(1), self.conv1d.bias, self.activation).mT
+        return mamba.apply_mask_to_padding_states(x if x.shape[1] == length else x[:, -length:], mask)
+
+
+def _start(state: Tensor | None) -> Tensor | None:
+    # The cache overwrites its state, which a backward pass would still need.
+    return state.clone() if state is not None and torch.is_grad_enabled() else state
+
+
+class MambaMixer(_Mixer, mamba.MambaMixer):
+    """Unlike the host's, it goes on from the cached state when given several new tokens, instead of dropping it."""
+
+    @force_accelerate_hooks(["conv1d", "dt_proj"])
+    def mix(self, projected: Tensor, state: Tensor | None, cache: Any, mask: Tensor | None) -> Tensor:
+        x, z = projected.chunk(2, dim=2)
+        x = self.convolve(x, cache, mask)
+        dt, B, C = self.x_proj(x).split([self.time_step_rank, self.ssm_state_size, self.ssm_state_size], dim=2)
+        dt, A, bias = F.linear(dt, self.dt_proj.weight), -self.A_log.float().exp(), self.dt_proj.bias
+        if state is not None and x.shape[1] == 1 and not wants_gradient(state, x, dt, A, self.D, bias):
+            x, dt, B, C, z = (part[:, 0] for part in (x, dt, B, C, z))
+            return scan.selective_state_update(state, x, dt, A, B, C, self.D, z, bias, True)[:, None]
+        result: Any = scan.selective_scan(
+            x.mT, dt.mT, A, B.mT, C.mT, self.D, z.mT, bias, True, cache is not None, initial_state=_start(state)
+        )
+        if cache is None:
+            return result.mT
+        cache.update_recurrent_state(result[1], self.layer_idx)
+        return result[0].mT
+
+
+class Mamba2Mixer(_Mixer, mamba2.Mamba2Mixer):
+    @force_accelerate_hooks("conv1d")
+    def mix(self, projected: Tensor, state: Tensor | None, cache: Any, mask: Tensor | None) -> Tensor:
+        z, x, dt = projected.split([self.intermediate_size, self.conv_dim, self.num_heads], dim=2)
+        grouped = self.n_groups * self.ssm_state_size
+        x, B, C = self.convolve(x, cache, mask).split([self.intermediate_size, grouped, grouped], dim=2)
+        x, A = x.unflatten(2, (self.num_heads, self.head_dim)), -self.A_log.float().exp()
+        B, C = (part.unflatten(2, (self.n_groups, self.ssm_state_size)) for part in (B, C))
+        decoding = state is not None and x.shape[1] == 1
+        if decoding and not wants_gradient(state, x, dt, A, self.D, self.dt_bias):
+            return self.norm(self.decode(state, x[:, 0], dt[:, 0], A, B[:, 0], C[:, 0]).flatten(1)[:, None], z)
+        result: Any = scan.ssd(
+            *(x, dt, A, B, C),
+            D=self.D,
+            dt_bias=self.dt_bias,
+            initial_states=_start(state),
+            dt_softplus=True,
+            # The host does not limit the step size when it decodes.
+            dt_limit=(0.0, math.inf) if decoding else tuple(self.time_step_limit),
+            return_final_states=cache is not None,
+        )
+        if cache is not None:
+            cache.update_recurrent_state(result[1], self.layer_idx)
+        return self.norm((result if cache is None else result[0]).flatten(2), z)
+
+    def decode(self, state: Any, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
+        dt, D, bias = (part[..., None].expand(*part.shape, self.head_dim) for part in (dt, self.D, self.dt_bias))
+        A = A[:, None, None].expand(state.shape[1:])
+        return scan.selective_state_update(state, x, dt, A, B, C, D, None, bias, True)
