@@ -8,6 +8,7 @@ import torch
 
 import ranvier
 from benchmarks.case import DTYPE_NAMES, Call, Case, Recorded, Window, compiled, direct, draw_size
+from benchmarks.cases import _spiking_models
 from ranvier import spiking
 
 DECAY = 0.9
@@ -203,7 +204,8 @@ def _cpu_cases():
 
 
 def cases(device):
-    return _gpu_cases() if device == "cuda" else _cpu_cases()
+    yield from _gpu_cases() if device == "cuda" else _cpu_cases()
+    yield from _spiking_models.cases(device)
 
 
 def draw(rng, device):

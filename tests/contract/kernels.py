@@ -40,14 +40,16 @@ def defined_kernels(folder):
     }
 
 
-def faults(family, builds):
+def faults(family, full):
     """Yields each way in which a family's kernels break the contract. One that does not compile raises."""
     uncovered = defined_kernels(PACKAGE / family)
     for entry in load_entries(family):
-        sizes = [entry.size, *entry.compile_sizes]
-        for target, dtype in builds:
+        sizes, uncovered_before = [entry.size, *entry.compile_sizes], len(uncovered)
+        for target, dtype in FULL if full else QUICK:
             if dtype == torch.float64 and "float64" in entry.exempt:
                 continue
+            if target != "sm_90" and not (full or entry.thorough or len(uncovered) < uncovered_before):
+                continue  # an earlier entry has taken these kernels to the other targets
             kernels = compile_entry(entry, target, dtype, sizes)
             codes = [kernel.src.fn.fn.__code__ for kernel in kernels]
             uncovered -= {(Path(code.co_filename).resolve(), code.co_name) for code in codes}
@@ -76,7 +78,7 @@ def main():
     parser.add_argument("--check", choices=["quick", "full"], help="check a whole family on every target instead")
     options = parser.parse_args()
     if options.check:
-        raise SystemExit("\n".join(faults(options.name, QUICK if options.check == "quick" else FULL)) or 0)
+        raise SystemExit("\n".join(faults(options.name, options.check == "full")) or 0)
     for entry in load_entries(options.name.partition(".")[0]):
         if entry.name.startswith(options.name):
             sizes = [options.size] if options.size else [entry.size, *entry.compile_sizes]

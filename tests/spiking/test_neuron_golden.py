@@ -10,8 +10,7 @@ ARGUMENTS = {
     **{"a_adapt": "adapt_decay", "k_adapt": "adapt_gain", "W": "recurrent"},
 }
 NEURONS = sorted(
-    {name for name in golden_names("spiking") if not name.startswith("op_")}
-    - {"surrogates", "exodus_expleak", "sinabs_lif_recurrent"}
+    {name for name in golden_names("spiking") if not name.startswith("op_")} - {"surrogates", "exodus_expleak"}
 )
 
 

@@ -1,14 +1,31 @@
-"""One step of the general neuron, in the form that the engine traces and fuses."""
+"""One step of each built-in neuron, in the form that the engine traces and fuses."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ranvier.spiking.engine.trace import trace, where, with_slope
+from ranvier.runtime.trace import trace, where, with_slope
+from ranvier.spiking.engine.ops import Call
+from ranvier.spiking.surrogates import Surrogate
 from ranvier.spiking.types import Design
+
+
+def fire(
+    h: Any, theta: Any, slope: Any, max_spikes: int | None, strict: bool = False, detach_threshold: bool = False
+) -> Any:
+    fires = h > theta if strict else h >= theta
+    count = 1.0 if max_spikes == 1 else (h / theta).floor().clamp(max=max_spikes)
+    return with_slope(where(fires, count, 0.0), h - (theta.detach() if detach_threshold else theta), slope(h, theta))
+
+
+def reported(spikes: Any, h: Any, theta: Any, undefined: float | None = None) -> Any:
+    """The spikes as they are returned: NaN, or `undefined`, where the potential is NaN."""
+    marked = where((h >= theta) | (h < theta), spikes, math.nan if undefined is None else undefined)
+    return with_slope(marked, spikes, 1.0)
 
 
 def step(design: Design, x: Any, state: Mapping[str, Any], p: Mapping[str, Any], slope: Callable[..., Any]) -> Any:
@@ -35,11 +52,8 @@ def step(design: Design, x: Any, state: Mapping[str, Any], p: Mapping[str, Any],
         h = h - drop * for_reset(state["spikes"])
     h = now["h"] = bound(h, "pre")
 
-    fires = h > theta if design.strict else h >= theta
-    count = 1.0 if design.max_spikes == 1 else (h / theta).floor().clamp(max=design.max_spikes)
-    spikes = with_slope(
-        where(fires, count, 0.0), h - (theta.detach() if design.detach_threshold else theta), slope(h, theta)
-    )
+    now["threshold"] = theta
+    spikes = fire(h, theta, slope, design.max_spikes, design.strict, design.detach_threshold)
     if "refractory" in state:
         spikes = where(state["refractory"] > 0.0, 0.0, spikes)
         now["refractory"] = where(spikes > 0.0, p["refractory_steps"], (state["refractory"] - 1.0).relu()).detach()
@@ -55,13 +69,57 @@ def step(design: Design, x: Any, state: Mapping[str, Any], p: Mapping[str, Any],
     if "adaptation" in state:
         now["adaptation"] = p["adapt_decay"] * state["adaptation"] + (1.0 - p["adapt_decay"]) * spikes
 
-    undefined = math.nan if design.undefined is None else design.undefined
-    reported = with_slope(where((h >= theta) | (h < theta), spikes, undefined), spikes, 1.0)
-    return [reported, *(now[name] for name in design.record)], [now[name] for name in design.states]
+    outputs = [reported(spikes, h, theta, design.undefined), *(now[name] for name in design.record)]
+    return outputs, [now[name] for name in design.states]
 
 
-def _record(design: Design, surrogate: Callable[..., Any], surrogate_arguments: int) -> str:
-    """Trace the step. Its parameters are the design's, then the surrogate's arguments."""
+def response_step(design: Design, u: Any, state: Mapping[str, Any], p: Mapping[str, Any], slope: Any) -> Any:
+    """The spike-response form. With no state, the caller has added the refractory response to `u`."""
+    h, theta = u + state["correction"] if state else u, p["threshold"]
+    spikes = fire(h, theta, slope, design.max_spikes)
+    outputs = [reported(spikes, h, theta), h]
+    if not state:
+        return outputs, []
+    correction = state["correction"] - p.get("subtract", theta) * spikes
+    if "floor" in p:
+        correction = correction + where(h <= p["floor"], p["floor"] - h, 0.0)
+    return outputs, [p["decay"] * correction]
+
+
+def run(
+    step: Callable[..., Any],
+    design: Design,
+    surrogate: Callable[..., Any],
+    loop: Callable[..., tuple[Tensor, ...]],
+    call: Call,
+    lengths: Tensor | None,
+    x: Tensor,
+    values: Sequence[Any],
+) -> tuple[Tensor, ...]:
+    """Trace `step` with its surrogate and hand it to `loop`, which is called as `engine.ops.run` is."""
+    function, arguments = surrogate if isinstance(surrogate, Surrogate) else (surrogate, ())
+    text = program(step, function, len(arguments), *design)
+    if text:
+        return loop(Call(text, *call[1:]), lengths, x, *values, *arguments)
+    # The surrogate cannot be traced. A first pass finds the potentials, and the second reads their slopes as an input.
+    slopes = x.detach()
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            record = ("h", "threshold") if "adaptation" in design.states else ("h",)
+            text = program(step, None, 0, *design._replace(record=record))
+            wide = x.to(call.dtype)
+            probe = Call(text, 2, call.time_dim, call.dtype, call.dtype, False, call.backend)
+            h, *adaptive = [
+                sequence.movedim(call.time_dim, 0) for sequence in loop(probe, lengths, wide, slopes, *values)[1:]
+            ]
+            fixed = values[len(design.states) + design.parameters.index("threshold")]
+            theta = adaptive[0] if adaptive else h.new_zeros(()) + fixed
+            slopes = torch.as_tensor(surrogate(h, theta)).to(h).expand_as(h).movedim(0, call.time_dim)
+    return loop(Call(program(step, None, 0, *design), 2, *call[2:]), lengths, x, slopes, *values)
+
+
+def _record(step: Callable[..., Any], design: Design, surrogate: Any, surrogate_arguments: int) -> str:
+    """Trace a step whose parameters are the design's, then the surrogate's. With none, the slope is a second input."""
     named = len(design.parameters)
 
     def by_position(inputs: Any, state: Any, parameters: Any) -> Any:
@@ -70,16 +128,22 @@ def _record(design: Design, surrogate: Callable[..., Any], surrogate_arguments: 
             inputs[0],
             dict(zip(design.states, state, strict=True)),
             dict(zip(design.parameters, parameters, strict=False)),
-            lambda h, theta: surrogate(h, theta, *parameters[named:]),
+            lambda h, theta: inputs[1] if surrogate is None else surrogate(h, theta, *parameters[named:]),
         )
 
-    return trace(by_position, 1, len(design.states), named + surrogate_arguments)
+    return trace(by_position, 1 + (surrogate is None), len(design.states), named + surrogate_arguments)
 
 
 _record_once = lru_cache(maxsize=1024)(_record)
 
 
 @torch.compiler.assume_constant_result
-def program(surrogate: Callable[..., Any], surrogate_arguments: int, *design: Any) -> str:
-    # A user's own callable may read values that change between calls, so it is traced each time.
-    return (_record_once if surrogate_arguments else _record)(Design(*design), surrogate, surrogate_arguments)
+def program(step: Callable[..., Any], surrogate: Any, surrogate_arguments: int, *design: Any) -> str:
+    """The traced step, or "" if the surrogate cannot be traced."""
+    if surrogate is None or surrogate_arguments:
+        return _record_once(step, Design(*design), surrogate, surrogate_arguments)
+    try:
+        # A user's own callable may read values that change between calls, so it is traced each time.
+        return _record(step, Design(*design), surrogate, 0)
+    except Exception:  # it will be called on tensors instead, where a real fault raises again
+        return ""

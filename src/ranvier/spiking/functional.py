@@ -1,25 +1,26 @@
 """The general neuron: checks and shapes its arguments, then runs it."""
 
 from collections.abc import Callable, Sequence
-from numbers import Real
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ranvier.runtime import backends, checks, ops
-from ranvier.spiking import dynamics, reference, surrogates
+from ranvier.runtime.sharding import shardable
+from ranvier.spiking import arguments, dynamics, reference, sharding, surrogates
+from ranvier.spiking.arguments import Parameter
 from ranvier.spiking.engine.ops import Call, run
-from ranvier.spiking.surrogates import Surrogate
+from ranvier.spiking.recurrent import ops as recurrence
 from ranvier.spiking.types import Design, Output, State
-
-Parameter = Tensor | float
 
 _DEFAULT_SURROGATE = surrogates.atan(2.0)
 # For each one-byte dtype: the largest count that it holds, and what marks a NaN potential.
 _ONE_BYTE = {torch.uint8: (254, 255.0), torch.int8: (127, -1.0), torch.bool: (1, 1.0)}
 
 
+@shardable(sharding.neuron)
 def neuron(
     x: Tensor,
     *,
@@ -41,6 +42,7 @@ def neuron(
     adapt_gain: Parameter = 0.0,
     detach_threshold: bool = False,
     refractory_steps: int = 0,
+    recurrent: Tensor | None = None,
     surrogate: Callable[..., Any] = _DEFAULT_SURROGATE,
     state: State | None = None,
     lengths: Tensor | None = None,
@@ -73,7 +75,10 @@ def neuron(
             `z = adapt_decay * z + (1 - adapt_decay) * s`.
         detach_threshold: Send the threshold no gradient through the surrogate.
         refractory_steps: After a spike, the potential is held and the neuron is silent for this many steps.
-        surrogate: The slope of a spike: one of `surrogates`, or any function of `(h, threshold)`.
+        recurrent: Weights W over the last non-time axis, laid out as `nn.Linear.weight`: x gains W times the last
+            step's spikes. The products are in float32 or float64, under autocast too.
+        surrogate: The slope of a spike: one of `surrogates`, or any element-wise function of `(h, threshold)`. One
+            that cannot be traced into the kernel is called once on the whole sequence, with time first.
         state: Where to start, usually an earlier call's `.state`. Missing parts are 0.
         lengths: Integers along the first non-time axis. Past its length a sequence gives 0 and keeps its state.
         record: Which of the sequences "v", "h" and "i" to return as well.
@@ -81,17 +86,11 @@ def neuron(
             potential reads 255 or -1, or `torch.bool`, where it shows in the state alone.
         return_state: False saves writing the final state, which counts when there are only a few steps.
     """
-    checks.tensor("x", x)
-    time_dim = checks.axis("time_dim", time_dim, x.ndim)
+    time_dim, shape = arguments.sequence("x", x, time_dim)
     checks.one_of("reset", reset, ("subtract", "value", "delayed", "none"))
     checks.one_of("floor_at", floor_at, ("pre", "post"))
-    _check_count("refractory_steps", refractory_steps)
-    if max_spikes is not None:
-        _check_count("max_spikes", max_spikes)
-    if max_spikes != 1 and isinstance(threshold, int | float) and threshold <= 0:
-        raise ValueError(f"threshold must be positive when max_spikes is not 1, got {threshold}")
-    if not callable(surrogate):
-        raise TypeError(f"surrogate must be callable, such as surrogates.atan(), got {type(surrogate).__name__}")
+    arguments.count("refractory_steps", refractory_steps)
+    arguments.firing(threshold, max_spikes, surrogate)
 
     states = ["v"]
     parameters: dict[str, Parameter] = {"decay": decay, "threshold": threshold}
@@ -123,53 +122,65 @@ def neuron(
         states.append("refractory")
         parameters["refractory_steps"] = refractory_steps
 
-    shape = (*x.shape[:time_dim], *x.shape[time_dim + 1 :])
+    previous = None
+    if recurrent is not None:
+        _check_recurrent(recurrent, x, shape, lengths)
+        if isinstance(state, State) and state.spikes is not None:
+            previous = arguments.operand("state.spikes", state.spikes, x, shape)
+            state = state if reset == "delayed" else state._replace(spikes=None)
     values = _initial_state(state, states, x, shape)
-    values += [_operand(name, value, x, shape) for name, value in parameters.items()]
-    lengths = None if lengths is None else _lengths(lengths, x, shape, x.shape[time_dim])
+    values += [arguments.operand(name, value, x, shape) for name, value in parameters.items()]
+    lengths = None if lengths is None else arguments.lengths(lengths, x, shape, x.shape[time_dim])
     record = (record,) if isinstance(record, str) else tuple(record)
     for name in record:
         checks.one_of("record", name, ("v", "h", "i") if "i" in states else ("v", "h"))
     spike_dtype = spike_dtype or x.dtype
-    undefined = None if spike_dtype in checks.FLOATS else _nan_marker(spike_dtype, max_spikes, x, *values)
+    undefined = (
+        None if spike_dtype in checks.FLOATS else _nan_marker(spike_dtype, max_spikes, x, recurrent, previous, *values)
+    )
     design = Design(
         *(tuple(states), tuple(parameters), record, max_spikes, strict),
-        *(reset, detach_reset, floor_at, detach_threshold, undefined),
+        *(reset, detach_reset, floor_at, detach_threshold, undefined if recurrent is None else None),
     )
 
-    dtype, backend = checks.working_dtype(x, *values), backends.choose(x)
-    if backend == "reference":
-        results = _run_reference(design, x, values, surrogate, lengths, time_dim, dtype, spike_dtype)
+    first_dtype = spike_dtype if recurrent is None else x.dtype
+    call = Call(
+        "", 1, time_dim, checks.working_dtype(x, recurrent, *values), first_dtype, return_state, backends.choose(x)
+    )
+    if call.backend == "reference":
+        results = _run_reference(design, call, x, values, surrogate, lengths, recurrent, previous)
     else:
-        function, arguments = surrogate if isinstance(surrogate, Surrogate) else (surrogate, ())
-        program = dynamics.program(function, len(arguments), *design)
-        call = Call(program, 1, time_dim, dtype, spike_dtype, return_state, backend)
-        results = run(call, lengths, x, *values, *arguments)
-    final = State(**dict(zip(states, results[1 + len(record) :], strict=True))) if return_state else None
-    return Output(results[0], final, **dict(zip(record, results[1:], strict=False)))
+        loop = run if recurrent is None else partial(recurrence.run, len(states), recurrent, previous)
+        results = dynamics.run(dynamics.step, design, surrogate, loop, call, lengths, x, values)
+    spikes, final = results[0], dict(zip(states, results[1 + len(record) :], strict=return_state))
+    if recurrent is not None:
+        if return_state:
+            final["spikes"] = _last_step(spikes, previous, lengths, time_dim, call.dtype)
+        spikes = (spikes if undefined is None else spikes.nan_to_num(undefined)).to(spike_dtype)
+    return Output(spikes, State(**final) if return_state else None, **dict(zip(record, results[1:], strict=False)))
+
+
+def _check_recurrent(weight: Tensor, x: Tensor, shape: Sequence[int], lengths: Tensor | None) -> None:
+    if len(shape) < (1 if lengths is None else 2):
+        raise ValueError(f"recurrent needs an axis of neurons in x (and lengths a batch axis), got {tuple(x.shape)}")
+    checks.tensor("recurrent", weight, device=x.device, shape=(shape[-1], shape[-1]))
+
+
+def _last_step(spikes: Tensor, before: Any, lengths: Tensor | None, time_dim: int, dtype: torch.dtype) -> Tensor:
+    """Each sequence's last spikes; `before`, or zeros, for one with no steps."""
+    spikes = spikes.movedim(time_dim, 0)
+    steps, shape = spikes.shape[0], spikes.shape[1:]
+    if steps and lengths is None:
+        return spikes[-1].to(dtype, copy=True)
+    before = spikes.new_zeros(shape, dtype=dtype) + (0.0 if before is None else before)
+    if not steps or lengths is None:
+        return before
+    last = (lengths.long().clamp(1, steps) - 1).expand(1, *shape)
+    return torch.where(lengths > 0, spikes.gather(0, last)[0], before)
 
 
 def _equals(value: Any, number: int) -> bool:
     return isinstance(value, int | float) and value == number
-
-
-def _check_count(name: str, value: Any) -> None:
-    if not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if value < 0:
-        raise ValueError(f"{name} must not be negative, got {value}")
-
-
-def _operand(name: str, value: Any, x: Tensor, shape: Sequence[int]) -> Parameter:
-    if type(value) is float:
-        return value
-    if isinstance(value, Tensor):
-        checks.tensor(name, value, device=x.device)
-        checks.broadcasts_to(name, value, shape)
-        return value
-    if not isinstance(value, int | Real):
-        raise TypeError(f"{name} must be a number or a tensor, got {type(value).__name__}")
-    return float(value)
 
 
 def _initial_state(state: State | None, names: Sequence[str], x: Tensor, shape: Sequence[int]) -> list[Parameter]:
@@ -181,18 +192,10 @@ def _initial_state(state: State | None, names: Sequence[str], x: Tensor, shape: 
     for name, part in parts.items():
         if part is not None and name not in names:
             raise ValueError(f"state.{name} was given, but this neuron's state is only {tuple(names)}")
-    return [0.0 if parts[name] is None else _operand(f"state.{name}", parts[name], x, shape) for name in names]
+    return [0.0 if parts[name] is None else arguments.operand(f"state.{name}", parts[name], x, shape) for name in names]
 
 
-def _lengths(lengths: Tensor, x: Tensor, shape: Sequence[int], steps: int) -> Tensor:
-    checks.tensor("lengths", lengths, dtypes=checks.INTEGERS, shape=shape[:1])
-    # Reading a GPU tensor would stall; there the kernels clamp.
-    if lengths.is_cpu and not torch.compiler.is_compiling() and ((lengths < 0) | (lengths.long() > steps)).any():
-        raise ValueError(f"lengths must be from 0 to {steps}, got {lengths.min()} to {lengths.max()}")
-    return lengths.to(x.device, non_blocking=not x.is_cpu).reshape(*shape[:1], *[1] * (len(shape) - 1))
-
-
-def _nan_marker(spike_dtype: torch.dtype, max_spikes: int | None, *operands: Parameter) -> float:
+def _nan_marker(spike_dtype: torch.dtype, max_spikes: int | None, *operands: Any) -> float:
     checks.one_of("spike_dtype", spike_dtype, (*checks.FLOATS, *_ONE_BYTE))
     largest, marker = _ONE_BYTE[spike_dtype]
     if max_spikes is None or max_spikes > largest:
@@ -204,18 +207,17 @@ def _nan_marker(spike_dtype: torch.dtype, max_spikes: int | None, *operands: Par
 
 def _run_reference(
     design: Design,
+    call: Call,
     x: Tensor,
     values: Sequence[Parameter],
     surrogate: Callable[..., Any],
     lengths: Tensor | None,
-    time_dim: int,
-    dtype: torch.dtype,
-    spike_dtype: torch.dtype,
+    recurrent: Tensor | None,
+    previous: Parameter | None,
 ) -> tuple[Tensor, ...]:
-    sequence = x.movedim(time_dim, 0).to(dtype)
-    tensors = [value.to(dtype) if isinstance(value, Tensor) else sequence.new_full((), value) for value in values]
-    state = {name: part.expand(sequence.shape[1:]) for name, part in zip(design.states, tensors, strict=False)}
-    parameters = dict(zip(design.parameters, tensors[len(state) :], strict=True))
-    outputs, final = reference.neuron(design, sequence, state, parameters, surrogate, lengths)
-    outputs = [output.movedim(0, time_dim).to(x.dtype if i else spike_dtype) for i, output in enumerate(outputs)]
-    return *outputs, *final
+    def advance(inputs: Any, state: Any, parameters: Any) -> Any:
+        old, named = dict(zip(design.states, state, strict=True)), dict(zip(design.parameters, parameters, strict=True))
+        now = reference.step(design, inputs[0], old, named, surrogate)
+        return [now[name] for name in ("output", *design.record)], [now[name] for name in design.states]
+
+    return reference.run(advance, len(design.states), call, lengths, (x, *values), recurrent, previous)

@@ -1,12 +1,13 @@
 """The neuron in plain PyTorch, one step at a time."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ranvier.spiking.engine.ops import Call
 from ranvier.spiking.types import Design
 
 
@@ -28,15 +29,27 @@ class WithSlope(torch.autograd.Function):
         return None, grad * ctx.saved_tensors[0], None
 
 
-def _fire(design: Design, h: Tensor, theta: Tensor, surrogate: Callable[..., Tensor]) -> Tensor:
+def fire(
+    h: Tensor,
+    theta: Tensor,
+    surrogate: Callable[..., Tensor],
+    max_spikes: int | None,
+    strict: bool = False,
+    detach_threshold: bool = False,
+) -> Tensor:
     with torch.no_grad():
-        count = torch.ones_like(h) if design.max_spikes == 1 else torch.floor(h / theta)
-        count = count if design.max_spikes is None else count.clamp(max=design.max_spikes)
-        count = torch.where(h > theta if design.strict else h >= theta, count, 0.0)
-    return WithSlope.apply(count, h - (theta.detach() if design.detach_threshold else theta), surrogate(h, theta))
+        count = torch.ones_like(h) if max_spikes == 1 else torch.floor(h / theta)
+        count = count if max_spikes is None else count.clamp(max=max_spikes)
+        count = torch.where(h > theta if strict else h >= theta, count, 0.0)
+    return WithSlope.apply(count, h - (theta.detach() if detach_threshold else theta), surrogate(h, theta))
 
 
-def _step(
+def reported(spikes: Tensor, h: Tensor, theta: Tensor, undefined: float | None = None) -> Tensor:
+    """The spikes as they are returned: NaN, or `undefined`, where the potential is NaN."""
+    return spikes + torch.where(h.isnan() | theta.isnan(), math.nan if undefined is None else undefined, 0.0)
+
+
+def step(
     design: Design, x: Tensor, old: Mapping[str, Tensor], p: Mapping[str, Tensor], surrogate: Callable[..., Tensor]
 ) -> dict[str, Tensor]:
     new, floor = {}, p.get("floor")
@@ -57,7 +70,7 @@ def _step(
     if floor is not None and design.floor_at == "pre":
         h = torch.where(h <= floor, floor, h)
 
-    spikes = _fire(design, h, theta, surrogate)
+    spikes = fire(h, theta, surrogate, design.max_spikes, design.strict, design.detach_threshold)
     if resting is not None:
         spikes = torch.where(resting, 0.0, spikes)
         new["refractory"] = torch.where(spikes > 0, p["refractory_steps"], (old["refractory"] - 1).relu()).detach()
@@ -74,30 +87,44 @@ def _step(
     if floor is not None and design.floor_at == "post":
         v = torch.where(v <= floor, floor, v)
 
-    undefined = math.nan if design.undefined is None else design.undefined
-    output = spikes + torch.where(h.isnan() | theta.isnan(), undefined, 0.0)
-    return new | {"v": v, "h": h, "spikes": spikes, "output": output}
+    return new | {"v": v, "h": h, "spikes": spikes, "output": reported(spikes, h, theta, design.undefined)}
 
 
-def neuron(
-    design: Design,
-    x: Tensor,
-    state: Mapping[str, Tensor],
-    parameters: Mapping[str, Tensor],
-    surrogate: Callable[..., Tensor],
+def run(
+    advance: Callable[..., Any],
+    states: int,
+    call: Call,
     lengths: Tensor | None,
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Time is the first axis of `x`. Returns the spikes with the recorded sequences, and the final state."""
-    names = ("output", *design.record)
-    steps: list[list[Tensor]] = []
-    for t, x_t in enumerate(x.unbind()):
-        if lengths is None:
-            state = now = _step(design, x_t, state, parameters, surrogate)
-        else:
-            active = lengths > t
-            now = _step(design, torch.where(active, x_t, 0.0), state, parameters, surrogate)
-            state = {name: torch.where(active, now[name], state[name]) for name in design.states}
-            now = {name: torch.where(active, now[name], 0.0) for name in names}
-        steps.append([now[name] for name in names])
-    sequences = [torch.stack(sequence) for sequence in zip(*steps, strict=True)] or [x.clone() for _ in names]
-    return sequences, [state[name].clone() for name in design.states]
+    operands: Sequence[Any],
+    weight: Tensor | None = None,
+    previous: Tensor | float | None = None,
+) -> tuple[Tensor, ...]:
+    """The plain loop over `advance(inputs, state, parameters) -> (outputs, state)`. See `engine.ops.run`."""
+    sequences = [x.movedim(call.time_dim, 0).to(call.dtype) for x in operands[: call.inputs]]
+    zero = sequences[0].new_zeros(sequences[0].shape[1:])
+
+    def tensor(value: Any) -> Tensor:
+        return value.to(call.dtype) if isinstance(value, Tensor) else zero.new_full((), value)
+
+    values = [tensor(value) for value in operands[call.inputs :]]
+    state, parameters = [value + zero for value in values[:states]], values[states:]
+    spikes, history = zero + (0.0 if previous is None else previous), []
+    for t, (x, *others) in enumerate(zip(*sequences, strict=True)):
+        if weight is not None:
+            with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+                x = x + spikes @ weight.to(call.dtype).T
+        inputs = [x, *others] if lengths is None else [torch.where(lengths > t, own, 0.0) for own in (x, *others)]
+        outputs, after = (
+            [tensor(value).expand_as(zero) for value in part] for part in advance(inputs, state, parameters)
+        )
+        if lengths is not None:
+            outputs = [torch.where(lengths > t, output, 0.0) for output in outputs]
+            after = [torch.where(lengths > t, new, old) for new, old in zip(after, state, strict=True)]
+        spikes, state = outputs[0], after
+        history.append(outputs)
+    stacked = [torch.stack(sequence) for sequence in zip(*history, strict=True)]
+    if not history:
+        stacked = [sequences[0].clone() for _ in advance([zero] * call.inputs, state, parameters)[0]]
+    dtypes = [call.first_output_dtype] + [operands[0].dtype] * (len(stacked) - 1)
+    results = [output.movedim(0, call.time_dim).to(dtype) for output, dtype in zip(stacked, dtypes, strict=True)]
+    return (*results, *state) if call.return_state else tuple(results)

@@ -41,10 +41,10 @@ class Design(NamedTuple):
     parameters: tuple[str, ...]
     record: tuple[str, ...]
     max_spikes: int | None
-    strict: bool
-    reset: str
-    detach_reset: bool
-    floor_at: str
-    detach_threshold: bool
+    strict: bool = False
+    reset: str = "subtract"
+    detach_reset: bool = False
+    floor_at: str = "pre"
+    detach_threshold: bool = False
     #: What a spike reads where the potential is NaN; None for NaN itself.
-    undefined: float | None
+    undefined: float | None = None

@@ -4,63 +4,19 @@ A task takes a run of neighbouring neurons through every step, sweeping the run 
 parameters stay in scratch rows that fit the first-level cache, and the sequences stream through.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ranvier.runtime import cpu
 from ranvier.runtime.maths import staged, xp
-from ranvier.runtime.strides import ceil_div, merge_axes
+from ranvier.spiking.engine.runs import Runs, locate, read, seek, write
 from ranvier.spiking.engine.space import Space, checkpoint_interval
 
 # Set by each launch.
 STEP: Any = None
 STEP_BACK: Any = None
 STATES = 0
-
-_LONGEST_RUN = 1024
-
-
-@staged
-def _divide(numerator, denominator):
-    return numerator / denominator
-
-
-@staged
-def _seek(operands, sizes, row, start):
-    """Turn `(tensor, layout)` pairs into `(pointer to the run, time stride, lane stride)`. Others pass through."""
-    indices = []
-    for size in sizes[::-1]:
-        indices, row = [row % size, *indices], row // size
-    views = []
-    for operand in operands:
-        if isinstance(operand, tuple):
-            pointer, (time_stride, lane_stride, *strides) = operand
-            for index, stride in zip(indices, strides, strict=True):
-                pointer = pointer + index * stride
-            operand = (pointer + (start if lane_stride is None else start * lane_stride), time_stride, lane_stride)
-        views.append(operand)
-    return views
-
-
-@staged
-def _at(view, t, lane):
-    return view[0] + (t * view[1] + (lane if view[2] is None else lane * view[2]))
-
-
-@staged
-def _read(views, t, lane, count):
-    return [xp.load(_at(v, t, lane), count - lane, v[2]) if isinstance(v, tuple) else xp.full(v) for v in views]
-
-
-@staged
-def _write(views, vectors, t, lane, count):
-    for view, vector in zip(views, vectors, strict=False):
-        if view is not None:
-            xp.store(_at(view, t, lane), vector, count - lane, view[2])
 
 
 @staged
@@ -86,60 +42,58 @@ def _parameters(held, lane, views):
 def _while_active(length, t, lane, count, vectors, others=None):
     if length[0] is None:
         return vectors
-    active = _read(length, 0, lane, count)[0] > t
+    active = read(length, 0, lane, count)[0] > t
     return [xp.where(active, new, old) for new, old in zip(vectors, others or [0.0] * len(vectors), strict=True)]
 
 
 @staged
 def _checkpoint(checkpoints, chunk, neurons, first):
+    if checkpoints is None:
+        return []
     return [(checkpoints + ((chunk - 1) * STATES + index) * neurons + first, 0, None) for index in range(STATES)]
 
 
 @staged
 def _advance(xs, initial, parameters, held, state, t, lane, count):
-    return STEP(
-        _read(xs, t, lane, count), _get(state, lane, initial), _parameters(held, lane, parameters), xp.full(0.0)
-    )
+    return STEP(read(xs, t, lane, count), _get(state, lane, initial), _parameters(held, lane, parameters), xp.full(0.0))
 
 
-def _forward_kernel(task, extent, sizes, inputs, initial, parameters, length, outputs, finals, checkpoints, scratch):
-    steps, neurons, width, run, interval = extent
-    runs = (width + run - 1) // run
-    row, start = task // runs, task % runs * run
-    count = min(run, width - start)
+def _forward_kernel(task, extent, steps, inputs, initial, parameters, length, outputs, finals, extra, scratch):
+    checkpoints, neurons, run, interval = extra
+    place, own, count = locate(task, extent)
     xs, v0, ps = (
-        _seek(inputs, sizes, row, start),
-        _seek(initial, sizes, row, start),
-        _seek(parameters, sizes, row, start),
+        seek(inputs, place),
+        seek(initial, place),
+        seek(parameters, place),
     )
     ys, last, ends = (
-        _seek(outputs, sizes, row, start),
-        _seek(finals, sizes, row, start),
-        _seek(length, sizes, row, start),
+        seek(outputs, place),
+        seek(finals, place),
+        seek(length, place),
     )
     state, held = scratch, scratch + STATES * run
     for lane in range(0, count, xp.LANES):
-        _put(state, lane, _read(v0, 0, lane, count))
-        _put(held, lane, _read(ps, 0, lane, count))
+        _put(state, lane, read(v0, 0, lane, count))
+        _put(held, lane, read(ps, 0, lane, count))
     for t in range(steps):
         if checkpoints is not None and t > 0 and t % interval == 0:
-            kept = _checkpoint(checkpoints, t // interval, neurons, row * width + start)
+            kept = _checkpoint(checkpoints, t // interval, neurons, own)
             for lane in range(0, count, xp.LANES):
-                _write(kept, _get(state, lane, v0), 0, lane, count)
+                write(kept, _get(state, lane, v0), 0, lane, count)
         for lane in range(0, count, xp.LANES):
             results, after = _advance(xs, v0, ps, held, state, t, lane, count)
-            _write(ys, _while_active(ends, t, lane, count, results), t, lane, count)
+            write(ys, _while_active(ends, t, lane, count, results), t, lane, count)
             _put(state, lane, _while_active(ends, t, lane, count, after, _get(state, lane, v0)))
     for lane in range(0, count, xp.LANES):
-        _write(last, _get(state, lane, v0), 0, lane, count)
+        write(last, _get(state, lane, v0), 0, lane, count)
 
 
 @staged
 def _retreat(xs, initial, parameters, held, state, carried, sums, output_grads, input_grads, partial, ends, t, lane, n):
     later = _get(carried, lane, initial)
-    arguments = _read(xs, t, lane, n), _get(state, lane, initial), _parameters(held, lane, parameters)
-    dxs, earlier, terms = STEP_BACK(*arguments, _read(output_grads, t, lane, n), later, xp.full(0.0))
-    _write(input_grads, _while_active(ends, t, lane, n, dxs), t, lane, n)
+    arguments = read(xs, t, lane, n), _get(state, lane, initial), _parameters(held, lane, parameters)
+    dxs, earlier, terms = STEP_BACK(*arguments, read(output_grads, t, lane, n), later, xp.full(0.0))
+    write(input_grads, _while_active(ends, t, lane, n, dxs), t, lane, n)
     _put(carried, lane, _while_active(ends, t, lane, n, earlier, later))
     terms = _while_active(ends, t, lane, n, terms)
     _put(sums, lane, [total + term for total, term in zip(_get(sums, lane, partial), terms, strict=True)])
@@ -150,34 +104,30 @@ def _zeros(like):
     return [xp.full(0.0) for _ in like]
 
 
-def _backward_kernel(
-    task, extent, sizes, inputs, initial, parameters, length, incoming, outgoing, checkpoints, scratch
-):
-    steps, neurons, width, run, interval = extent
-    runs = (width + run - 1) // run
-    row, start = task // runs, task % runs * run
-    count = min(run, width - start)
+def _backward_kernel(task, extent, steps, inputs, initial, parameters, length, incoming, outgoing, extra, scratch):
+    checkpoints, neurons, run, interval = extra
+    place, own, count = locate(task, extent)
     xs, v0, ps = (
-        _seek(inputs, sizes, row, start),
-        _seek(initial, sizes, row, start),
-        _seek(parameters, sizes, row, start),
+        seek(inputs, place),
+        seek(initial, place),
+        seek(parameters, place),
     )
-    dys, dlast = _seek(incoming[0], sizes, row, start), _seek(incoming[1], sizes, row, start)
-    dxs, dv0 = _seek(outgoing[0], sizes, row, start), _seek(outgoing[1], sizes, row, start)
-    partial, ends = _seek(outgoing[2], sizes, row, start), _seek(length, sizes, row, start)
+    dys, dlast = seek(incoming[0], place), seek(incoming[1], place)
+    dxs, dv0 = seek(outgoing[0], place), seek(outgoing[1], place)
+    partial, ends = seek(outgoing[2], place), seek(length, place)
     carried, states = scratch, scratch + STATES * run
     held = states + interval * STATES * run
     sums = held + len(ps) * run
     for lane in range(0, count, xp.LANES):
-        _put(carried, lane, _read(dlast, 0, lane, count))
-        _put(held, lane, _read(ps, 0, lane, count))
+        _put(carried, lane, read(dlast, 0, lane, count))
+        _put(held, lane, read(ps, 0, lane, count))
         _put(sums, lane, _zeros(partial))
     for chunk in range((steps + interval - 1) // interval - 1, -1, -1):
         first = chunk * interval
         stop = min(steps, first + interval)
-        kept = _checkpoint(checkpoints, chunk, neurons, row * width + start)
+        kept = _checkpoint(checkpoints, chunk, neurons, own)
         for lane in range(0, count, xp.LANES):
-            _put(states, lane, _read(kept, 0, lane, count) if chunk else _read(v0, 0, lane, count))
+            _put(states, lane, read(kept, 0, lane, count) if chunk else read(v0, 0, lane, count))
         for t in range(first, stop - 1):
             state = states + (t - first) * STATES * run
             for lane in range(0, count, xp.LANES):
@@ -187,57 +137,23 @@ def _backward_kernel(
             for lane in range(0, count, xp.LANES):
                 _retreat(xs, v0, ps, held, state, carried, sums, dys, dxs, partial, ends, t, lane, count)
     for lane in range(0, count, xp.LANES):
-        _write(dv0, _get(carried, lane, v0), 0, lane, count)
-        _write(partial, _get(sums, lane, partial), 0, lane, count)
-
-
-@lru_cache(maxsize=1024)
-def _plan(space: Space, geometry: tuple[Any, ...], threads: int) -> tuple[int, int, tuple[int, ...], tuple[Any, ...]]:
-    """View the neurons as rows that every tensor crosses at an even stride, and cut the rows into runs."""
-    time_strides, strides = zip(*(space.strides(*tensor) for tensor in geometry), strict=True)
-    (*sizes, width), merged = merge_axes(space.sizes, strides)
-    padding = max(2 - len(sizes), 0)  # so that the usual ranks share one compiled variant
-    layouts = tuple(
-        (time_stride, None if lane == 1 and len(shape) == len(space.shape) else lane, *[0] * padding, *outer)
-        for (shape, _), time_stride, (*outer, lane) in zip(geometry, time_strides, merged, strict=True)
-    )
-    runs = max(ceil_div(width, _LONGEST_RUN), ceil_div(threads * width, space.neurons))
-    # Lanes that lie apart each hold a cache line, which later steps use again only if the run is short.
-    run = cpu.LANES * (1 if layouts[0][1] else ceil_div(width, runs * cpu.LANES))
-    return width, run, (*[1] * padding, *sizes), layouts
+        write(dv0, _get(carried, lane, v0), 0, lane, count)
+        write(partial, _get(sums, lane, partial), 0, lane, count)
 
 
 def _launch(
-    kernel: Any, space: Space, dtype: torch.dtype, groups: Sequence[Any], checkpoints: Any, rows: int, **constants: Any
+    kernel: Any,
+    space: Space,
+    dtype: torch.dtype,
+    groups: tuple[Any, ...],
+    checkpoints: Any,
+    rows: int,
+    **constants: Any,
 ) -> None:
-    if not space.neurons:
-        return
-    geometry: list[Any] = []
-
-    def paired(item: Any, layouts: Any) -> Any:
-        if isinstance(item, tuple):
-            return tuple([paired(part, layouts) for part in item])
-        return (item, layouts(item)) if isinstance(item, Tensor) else item
-
-    paired(groups, lambda tensor: geometry.append((tensor.shape, tensor.stride())))
-    parallel = space.steps * space.neurons >= cpu.PARALLEL_WORK
-    width, run, sizes, layouts = _plan(space, tuple(geometry), cpu.thread_count() if parallel else 1)
-    remaining = iter(layouts)
-    cpu.launch(
-        kernel,
-        space.neurons // width * ceil_div(width, run),
-        (space.steps, space.neurons, width, run, checkpoint_interval(space)),
-        sizes,
-        *paired(groups, lambda _: next(remaining)),
-        checkpoints,
-        cpu.Scratch(rows * run, dtype),
-        dtype=dtype,
-        parallel=parallel,
-        # Unfused arithmetic lets backward recompute the very spikes that forward gave.
-        contract=False,
-        DIVIDE=_divide,
-        **constants,
-    )
+    if space.neurons:
+        runs = Runs(space, groups)
+        extra = (checkpoints, space.neurons, runs.run, checkpoint_interval(space))
+        runs.launch(kernel, extra, rows * runs.run, dtype, **constants)
 
 
 def forward(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ranvier.runtime import backends, ops
-from ranvier.spiking.engine import program as programs
+from ranvier.runtime import program as programs
 from ranvier.spiking.engine.space import Space, describe, describe_cached
 
 

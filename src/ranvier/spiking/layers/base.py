@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ranvier.spiking.types import State
 
@@ -48,11 +49,11 @@ class SequenceLayer(nn.Module):
         self.stateful = stateful
         self.record_states = record_states
         self.record_rate = record_rate
-        self.state: State | None = None
+        self.state: Any = None
         self.recordings: dict[str, Tensor] = {}
         self.firing_rate: Tensor | None = None
 
-    def run(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, State | None, dict[str, Tensor]]:
+    def run(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, Any, dict[str, Tensor]]:
         """Return the output for an unfolded `x`, the final state if `stateful`, and the recordings if asked for."""
         raise NotImplementedError
 
@@ -93,23 +94,17 @@ class SequenceLayer(nn.Module):
             )
         return x.unflatten(0, (batch, steps) if self.time_dim == 1 else (steps, batch))
 
-    def _check_state_fits(self, state: State, x: Tensor) -> None:
+    def _check_state_fits(self, state: State | dict[str, Any], x: Tensor) -> None:
         step = tuple(size for axis, size in enumerate(x.shape) if axis != self.time_dim % max(x.ndim, 1))
-        if state.v is not None and state.v.shape != step:
-            raise ValueError(
-                f"one step of x has shape {step}, but the carried state has shape {tuple(state.v.shape)}: "
-                "call reset_states() before changing the batch size"
-            )
+        for part in state.values() if isinstance(state, dict) else state:
+            if isinstance(part, Tensor) and part.shape != step:
+                raise ValueError(
+                    f"one step of x has shape {step}, but the carried state has shape {tuple(part.shape)}: "
+                    "call reset_states() before changing the batch size"
+                )
 
     def _map_carried(self, fn: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-        def optional(tensor: Any) -> Any:
-            return fn(tensor) if isinstance(tensor, Tensor) else tensor
-
-        return {
-            "state": None if self.state is None else State(*map(optional, self.state)),
-            "recordings": {name: fn(values) for name, values in self.recordings.items()},
-            "firing_rate": optional(self.firing_rate),
-        }
+        return {name: tree_map_only(Tensor, fn, getattr(self, name)) for name in ("state", "recordings", "firing_rate")}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The state is not a buffer, since checkpoints and DDP must not copy it, but it follows `.to()` like one.

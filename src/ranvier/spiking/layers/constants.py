@@ -1,6 +1,7 @@
 """A layer's constants, each held as a Parameter (trained), a buffer (a fixed tensor) or a plain number."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,38 @@ def hold_time_constant(layer: nn.Module, part: str, tau: float | Tensor | None, 
             tau = _decay_of(tau if isinstance(tau, int | float) else values)
     hold(layer, f"tau_{part}", None if as_decay else tau, train=train)
     hold(layer, f"alpha_{part}", tau if as_decay else None, train=train)
+
+
+def hold_membrane(
+    layer: Any,
+    tau: float | Tensor,
+    gain: float | Tensor,
+    bias: float | Tensor,
+    *,
+    norm_input: bool,
+    as_decay: bool,
+    train: bool,
+) -> None:
+    """Store what `membrane` reads. An infinite `tau` means no leak, and is not trained."""
+    leaks = not (isinstance(tau, float) and tau == math.inf)
+    if norm_input and not leaks:
+        raise ValueError("norm_input scales the input to 0 when tau_mem is infinite: pass norm_input=False")
+    hold_time_constant(layer, "mem", tau, as_decay=as_decay, train=train and leaks)
+    hold(layer, "gain", gain)
+    hold(layer, "bias", bias)
+    layer.norm_input = norm_input
+
+
+def membrane(layer: Any) -> dict[str, Any]:
+    """The `decay`, `gain` and `bias` of v = decay * v + gain * input + bias."""
+    kept: Any = decay(layer.tau_mem, layer.alpha_mem)
+    gain = scaled(1.0 - kept, layer.gain) if layer.norm_input else layer.gain
+    return {"decay": kept, "gain": gain, "bias": layer.bias}
+
+
+def scaled(value: Any, factor: float | Tensor) -> Any:
+    """`value * factor`, with no kernel launched for a plain 1."""
+    return value if isinstance(factor, float) and factor == 1.0 else value * factor
 
 
 def decay(tau: float | Tensor | None, alpha: float | Tensor | None) -> float | Tensor | None:

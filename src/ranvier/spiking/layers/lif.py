@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ranvier.spiking import surrogates
 from ranvier.spiking.functional import neuron
 from ranvier.spiking.layers.base import SequenceLayer
-from ranvier.spiking.layers.constants import decay, hold, hold_time_constant
+from ranvier.spiking.layers.constants import decay, hold, hold_membrane, hold_time_constant, membrane
 from ranvier.spiking.types import State
 
 _DEFAULT_SURROGATE = surrogates.single_exp(0.5, 1.0)
@@ -24,7 +25,12 @@ class LIF(SequenceLayer):
     Args:
         tau_mem: The membrane's time constant in steps. Its decay per step is exp(-1 / tau_mem).
         tau_syn: The time constant of a synaptic current that filters the input, or None for no synapse.
+        gain: Multiplies the input, on top of `norm_input`.
+        bias: Is added to the potential at each step.
         spike_threshold: The potential at which a neuron fires.
+        tau_adapt: Turns on adaptation. See `ALIF`.
+        adapt_scale: See `ALIF`.
+        detach_threshold: Pass the threshold no gradient through the surrogate, as sinabs does.
         max_spikes: The most spikes in one step: 1 for binary spikes, None for no cap.
         reset: "subtract", "value", "delayed" or "none", as in `neuron`.
         subtract: What one spike takes from the potential; the threshold by default.
@@ -43,17 +49,22 @@ class LIF(SequenceLayer):
         **options: The layout, state and recording options of `SequenceLayer`.
     """
 
-    tau_mem: float | Tensor | None
     tau_syn: float | Tensor | None
-    alpha_mem: float | Tensor | None
     alpha_syn: float | Tensor | None
+    tau_adapt: float | Tensor | None
+    alpha_adapt: float | Tensor | None
 
     def __init__(
         self,
         tau_mem: float | Tensor,
         tau_syn: float | Tensor | None = None,
         *,
+        gain: float | Tensor = 1.0,
+        bias: float | Tensor = 0.0,
         spike_threshold: float | Tensor = 1.0,
+        tau_adapt: float | Tensor | None = None,
+        adapt_scale: float | Tensor = 1.8,
+        detach_threshold: bool = False,
         max_spikes: int | None = None,
         reset: str = "subtract",
         subtract: float | Tensor | None = None,
@@ -73,11 +84,10 @@ class LIF(SequenceLayer):
         super().__init__(**options)
         if tau_mem is None:
             raise TypeError("tau_mem must be a number or a tensor, got None: use IAF for neurons with no leak")
-        leaks = not (isinstance(tau_mem, float) and tau_mem == math.inf)
-        if norm_input and not leaks:
-            raise ValueError("norm_input scales the input to 0 when tau_mem is infinite: pass norm_input=False")
-        hold_time_constant(self, "mem", tau_mem, as_decay=train_alphas, train=train_taus and leaks)
+        hold_membrane(self, tau_mem, gain, bias, norm_input=norm_input, as_decay=train_alphas, train=train_taus)
         hold_time_constant(self, "syn", tau_syn, as_decay=train_alphas, train=train_taus)
+        hold_time_constant(self, "adapt", tau_adapt, as_decay=train_alphas, train=train_taus)
+        hold(self, "adapt_scale", adapt_scale if tau_adapt is not None else None)
         hold(self, "spike_threshold", spike_threshold)
         hold(self, "subtract", subtract)
         hold(self, "reset_value", reset_value)
@@ -89,16 +99,17 @@ class LIF(SequenceLayer):
         self.floor_at = floor_at
         self.refractory_steps = refractory_steps
         self.surrogate = surrogate
-        self.norm_input = norm_input
+        self.detach_threshold = detach_threshold
         self.decay_early = decay_early
 
     def neuron_arguments(self) -> dict[str, Any]:
         """The keywords of `neuron` that describe this layer's dynamics. A variant of the neuron extends them."""
-        membrane: Any = decay(self.tau_mem, self.alpha_mem)
-        synapse = decay(self.tau_syn, self.alpha_syn)
+        synapse, adaptation = decay(self.tau_syn, self.alpha_syn), decay(self.tau_adapt, self.alpha_adapt)
         return {
-            "decay": membrane,
-            "gain": 1.0 - membrane if self.norm_input else 1.0,
+            **membrane(self),
+            "adapt_decay": adaptation,
+            "adapt_gain": 0.0 if adaptation is None else self.adapt_scale,
+            "detach_threshold": self.detach_threshold,
             "synapse_decay": synapse,
             "synapse_gain": synapse if self.decay_early and synapse is not None else 1.0,
             "threshold": self.spike_threshold,
@@ -114,6 +125,10 @@ class LIF(SequenceLayer):
             "surrogate": self.surrogate,
         }
 
+    def initial_state(self) -> State | None:
+        """Where the next call starts. A variant whose rest is not 0 overrides this."""
+        return self.state
+
     def run(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, State | None, dict[str, Tensor]]:
         arguments = self.neuron_arguments()
         record: tuple[str, ...] = ()
@@ -121,7 +136,7 @@ class LIF(SequenceLayer):
             record = ("v",) if arguments["synapse_decay"] is None else ("v", "i")
         out = neuron(
             x,
-            state=self.state,
+            state=self.initial_state(),
             lengths=lengths,
             time_dim=self.time_dim,
             record=record,
@@ -141,6 +156,63 @@ class IAF(LIF):
 
     def __init__(self, spike_threshold: float | Tensor = 1.0, **options: Any) -> None:
         super().__init__(math.inf, spike_threshold=spike_threshold, norm_input=False, **options)
+
+
+class ALIF(LIF):
+    """LIF neurons whose threshold rises with their recent spikes. It takes the keywords of `LIF`.
+
+    The threshold is `spike_threshold + adapt_scale * z`, where z is the mean of the spikes over about `tau_adapt`
+    steps. Spikes are binary by default.
+    """
+
+    def __init__(
+        self,
+        tau_mem: float | Tensor,
+        tau_adapt: float | Tensor,
+        tau_syn: float | Tensor | None = None,
+        *,
+        max_spikes: int | None = 1,
+        **options: Any,
+    ) -> None:
+        super().__init__(tau_mem, tau_syn, tau_adapt=tau_adapt, max_spikes=max_spikes, **options)
+
+
+class RecurrentLIF(LIF):
+    """LIF neurons that also receive their own layer's last spikes. It takes the keywords of `LIF`, `tau_adapt` too.
+
+    Args:
+        rec_connect: The number of neurons, a square weight matrix, or a square `nn.Linear` to share. It is held as
+            the `nn.Linear` `rec_connect`, whose weight and bias are read but whose forward is never called.
+    """
+
+    def __init__(
+        self,
+        tau_mem: float | Tensor,
+        rec_connect: int | Tensor | nn.Module,
+        tau_syn: float | Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(tau_mem, tau_syn, **options)
+        if isinstance(rec_connect, int):
+            rec_connect = nn.Linear(rec_connect, rec_connect, bias=False)
+        elif isinstance(rec_connect, Tensor) and rec_connect.ndim == 2:
+            weight, rec_connect = rec_connect, nn.Linear(rec_connect.shape[1], len(rec_connect), False, device="meta")
+            rec_connect.weight = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight.detach().clone())
+        if not isinstance(rec_connect, nn.Linear) or rec_connect.in_features != rec_connect.out_features:
+            got = f"shape {tuple(rec_connect.shape)}" if isinstance(rec_connect, Tensor) else repr(rec_connect)
+            raise TypeError(f"rec_connect must be a size, a square matrix or a square nn.Linear, got {got}")
+        self.rec_connect = rec_connect
+
+    def neuron_arguments(self) -> dict[str, Any]:
+        return super().neuron_arguments() | {"recurrent": self.rec_connect.weight}
+
+    def run(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, State | None, dict[str, Tensor]]:
+        bias, time_last = self.rec_connect.bias, self.time_dim in (-1, x.ndim - 1)
+        if x.ndim < 2 or x.shape[-1 - time_last] != self.rec_connect.in_features:
+            raise ValueError(f"x must have {self.rec_connect.in_features} neurons, got shape {tuple(x.shape)}")
+        if bias is not None:
+            x = torch.add(x, bias[:, None] if time_last else bias).to(x.dtype)
+        return super().run(x, lengths)
 
 
 def _brief(value: Any) -> str:

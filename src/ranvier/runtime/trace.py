@@ -2,8 +2,10 @@
 
 import json
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, NoReturn
 
 import torch
 
@@ -30,7 +32,7 @@ class Graph:
     def lift(self, value: Any) -> "Symbol":
         if isinstance(value, Symbol):
             return value
-        if not isinstance(value, int | float):
+        if not isinstance(value, Real):
             raise UnsupportedOperation(f"a captured {type(value).__name__} (pass it as a parameter)")
         return self.add("constant", float(value))
 
@@ -45,7 +47,9 @@ class Graph:
 
 class UnsupportedOperation(TypeError):
     def __init__(self, what: str) -> None:
-        super().__init__(f"cannot fuse {what}; a step may use arithmetic, comparisons and {', '.join(FUNCTIONS)}")
+        super().__init__(
+            f"cannot fuse {what}; a fused function may use arithmetic, comparisons and {', '.join(FUNCTIONS)}"
+        )
 
 
 def _graph_of(operands: Sequence[Any]) -> Graph:
@@ -78,7 +82,9 @@ def _power(base: Any, exponent: Any) -> "Symbol":
         factors = [base] * int(abs(exponent)) + ([base.sqrt()] if exponent % 1 else [])
         product = math.prod(factors, start=base.graph.lift(1.0))
         return 1.0 / product if exponent < 0 else product
-    raise UnsupportedOperation("a power whose exponent is not a whole or half number (use exp and log)")
+    if not isinstance(base, Symbol):
+        raise UnsupportedOperation(f"a power of {base}")
+    return where(base == 0.0, exponent == 0.0, (exponent * where(base == 0.0, 1.0, base).log()).exp())
 
 
 def _clamp(x: "Symbol", min: Any = None, max: Any = None) -> "Symbol":
@@ -97,13 +103,51 @@ def _cast(x: "Symbol", *dtype: Any) -> "Symbol":
     return x.graph.number(x)
 
 
+def _log1p(x: "Symbol") -> "Symbol":
+    # The second term gives back what the sum rounded away.
+    total = 1.0 + x
+    return total.log() + where(x.abs() < 0.5, x - (total - 1.0), 0.0).detach()
+
+
+def _expm1(x: "Symbol") -> "Symbol":
+    series = x * (1.0 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x / 720)))))
+    return where(x.abs() < 0.05, series, x.exp() - 1.0)
+
+
+def _softplus(x: "Symbol", beta: float = 1.0, threshold: float = 20.0) -> "Symbol":
+    return where(x * beta > threshold, x, _log1p(_clamp(x * beta, max=threshold).exp()) / beta)
+
+
+def _refuse(what: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedOperation(what)
+
+    return refuse
+
+
 FUNCTIONS: dict[str, Callable[..., "Symbol"]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "le", "gt", "ge", "eq", "ne")},
+    **{f"logical_{name}": _operation(name) for name in ("and", "or", "not")},
+    "div": operator.truediv,
+    "remainder": lambda x, divisor: x - divisor * (x / divisor).floor(),
     **{name: _operation(name) for name in ("abs", "exp", "log", "sqrt", "floor", "sin", "cos", "sigmoid", "detach")},
     "tanh": lambda x: 2.0 * (2.0 * x).sigmoid() - 1.0,
     "relu": lambda x, inplace=False: where(x <= 0.0, 0.0, x),
     "sign": lambda x: where(x > 0.0, 1.0, where(x < 0.0, -1.0, 0.0)),
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1.0 / x,
+    "rsqrt": lambda x: 1.0 / x.sqrt(),
+    "ceil": lambda x: -(-x).floor(),
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "softplus": _softplus,
+    "silu": lambda x, inplace=False: x * x.sigmoid(),
+    "leaky_relu": lambda x, negative_slope=0.01, inplace=False: where(x > 0.0, x, x * negative_slope),
+    "lerp": lambda start, end, weight: start + weight * (end - start),
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "clamp_min": lambda x, min: _clamp(x, min=min),
+    "clamp_max": lambda x, max: _clamp(x, max=max),
+    "clone": lambda x: x,
     "pow": _power,
     "where": where,
     "clamp": _clamp,
@@ -138,8 +182,14 @@ class Symbol:
     def __rpow__(self, base: float) -> "Symbol":
         return _power(base, self)
 
-    def __bool__(self) -> bool:
-        raise UnsupportedOperation("a Python branch on a neuron's value (use torch.where)")
+    __mod__ = FUNCTIONS["remainder"]
+    __bool__ = _refuse("a Python branch on a tensor's value (use torch.where)")
+    __float__ = __int__ = _refuse("a conversion to a Python number, as in math's functions (use torch's)")
+    __getitem__ = __setitem__ = _refuse("indexing, since a fused function sees one element")
+    __matmul__ = __rmatmul__ = _refuse("a matrix product, since a fused function sees one element")
+    __floordiv__ = __rfloordiv__ = _refuse("// (use torch.floor)")
+    __array__ = _refuse("NumPy's functions (use torch's)")
+    __array_priority__ = 1.0  # so that a NumPy scalar on the left defers to the operators here
 
     def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
         if name.startswith("__"):
@@ -148,7 +198,7 @@ class Symbol:
             raise UnsupportedOperation(f"Tensor.{name}")
         if name == "where":
             return lambda condition, otherwise: where(condition, self, otherwise)
-        return lambda *args, **kwargs: FUNCTIONS[name](self, *args, **kwargs)
+        return lambda *args, **kwargs: _apply(f"Tensor.{name}", FUNCTIONS[name], (self, *args), kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Symbol":
@@ -156,7 +206,16 @@ class Symbol:
             _graph_of(args).lift(captured)
         if function.__name__ not in FUNCTIONS:
             raise UnsupportedOperation(f"torch.{function.__name__}")
-        return FUNCTIONS[function.__name__](*args, **(kwargs or {}))
+        return _apply(f"torch.{function.__name__}", FUNCTIONS[function.__name__], args, kwargs or {})
+
+
+def _apply(name: str, function: Callable[..., Symbol], args: Sequence[Any], kwargs: dict[str, Any]) -> Symbol:
+    try:
+        return function(*args, **kwargs)
+    except UnsupportedOperation:
+        raise
+    except TypeError as error:
+        raise UnsupportedOperation(f"{name} with these arguments ({error})") from error
 
 
 #: `with_slope(value, carrier, slope)` equals `value`, and sends its gradient, times `slope`, to `carrier` alone.

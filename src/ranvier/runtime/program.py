@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from ranvier.runtime import maths
-from ranvier.spiking.engine.trace import LEAVES, Graph, Symbol, where
+from ranvier.runtime.trace import LEAVES, Graph, Symbol, where
 
 # The gradient of each operand, from the result's gradient g, the result y and the operands.
 _RULES: dict[str, Callable[..., tuple[Any, ...]]] = {
