@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranvier.attention import arguments, dropout, reference
+from ranvier.attention import arguments, dropout, reference, sharding
 from ranvier.attention.positions import Setting, table_rows
 from ranvier.runtime import checks
+from ranvier.runtime.sharding import shardable
 
 Grid = Sequence[int] | int
 PerAxis = Sequence[Tensor] | Tensor
@@ -18,6 +19,7 @@ PerAxis = Sequence[Tensor] | Tensor
 _MASKS = (torch.bool, *checks.FLOATS)
 
 
+@shardable(sharding.attention)
 def relative_attention(
     q: Tensor,
     k: Tensor,
@@ -82,6 +84,7 @@ def relative_attention(
         return reference.attention(q, k, v, *positions, attn_mask, seed, setting)
 
 
+@shardable(sharding.attention)
 def relative_logits(
     q: Tensor,
     k: Tensor,
@@ -112,6 +115,7 @@ def relative_logits(
         return reference.logits(q, k, *positions, hidden, setting)
 
 
+@shardable(sharding.attention)
 def add_relative_logits(
     logits: Tensor, terms: PerAxis, *, q_grid: Grid, k_grid: Grid | None = None, hidden: Tensor | None = None
 ) -> Tensor:

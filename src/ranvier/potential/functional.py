@@ -4,10 +4,12 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from ranvier.potential import ops, reference
+from ranvier.potential import ops, reference, sharding
 from ranvier.runtime import backends, checks
+from ranvier.runtime.sharding import shardable
 
 
+@shardable(sharding.mixture_potential)
 def mixture_potential(
     x: Tensor,
     weights: Tensor,

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from ranvier.runtime import backends, checks
-from ranvier.scan import packing
+from ranvier.runtime.sharding import shardable
+from ranvier.scan import packing, sharding
 from ranvier.scan.chunked import ops, reference
 from ranvier.scan.chunked.problem import MOST_KEYS, Operands, Options, operand_dtype
 
 
+@shardable(sharding.ssd)
 def ssd(
     x: Tensor,
     dt: Tensor,
@@ -95,6 +97,7 @@ def ssd(
     return (results[0], *results[1:] * copies) if copies else results[0]
 
 
+@shardable(sharding.gated_linear_attention)
 def gated_linear_attention(
     q: Tensor,
     k: Tensor,

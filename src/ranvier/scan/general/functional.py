@@ -3,9 +3,11 @@
 from torch import Tensor
 
 from ranvier.runtime import checks
-from ranvier.scan import arguments, packing, reference
+from ranvier.runtime.sharding import shardable
+from ranvier.scan import arguments, packing, reference, sharding
 
 
+@shardable(sharding.causal_scan)
 def causal_scan(
     x: Tensor,
     h0: Tensor | None,

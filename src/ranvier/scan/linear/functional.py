@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from ranvier.runtime import backends, checks
-from ranvier.scan import arguments, packing, reference
+from ranvier.runtime.sharding import shardable
+from ranvier.scan import arguments, packing, reference, sharding
 
 
+@shardable(sharding.linear_scan)
 def linear_scan(
     x: Tensor,
     a: Tensor | float,
