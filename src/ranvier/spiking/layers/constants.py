@@ -17,7 +17,8 @@ def hold(layer: nn.Module, name: str, value: float | Tensor | None, *, train: bo
     elif isinstance(value, int | float) and not train:
         setattr(layer, name, float(value))
     elif train:
-        setattr(layer, name, nn.Parameter(_floating(value).detach().clone()))
+        # FSDP cannot shard a Parameter that has no axis.
+        setattr(layer, name, nn.Parameter(torch.atleast_1d(_floating(value).detach()).clone()))
     else:
         layer.register_buffer(name, _floating(value).detach().clone())
 
@@ -70,13 +71,17 @@ def scaled(value: Any, factor: float | Tensor) -> Any:
 def decay(tau: float | Tensor | None, alpha: float | Tensor | None) -> float | Tensor | None:
     """The decay per step, from whichever form is held: within [0, 1] wherever an optimiser has taken that form."""
     if tau is not None:
-        return _decay_of(tau)
+        return _decay_of(_unboxed(tau))
     if not isinstance(alpha, Tensor):
         return alpha
     # The gradient passes the clamp, or a decay that once overshot could never come back.
-    alpha = _widened(alpha)
+    alpha = _widened(_unboxed(alpha))
     fixed = alpha.detach()
     return fixed.clamp(0.0, 1.0) + (alpha - fixed)
+
+
+def _unboxed(value: Any) -> Any:
+    return value.view(()) if isinstance(value, Tensor) and value.shape == (1,) else value
 
 
 def _decay_of(tau: float | Tensor) -> float | Tensor:

@@ -214,7 +214,7 @@ class SlidingPSN(_WholeSequence):
         if window < 1:
             raise ValueError(f"window must be positive, got {window}")
         self.weight = nn.Parameter(2.0 ** torch.arange(1.0 - window, 1.0))
-        self.bias = nn.Parameter(torch.tensor(-1.0))
+        self.bias = nn.Parameter(torch.tensor([-1.0]))
         self.surrogate = surrogate
 
     def run(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, None, dict[str, Tensor]]:
