@@ -1,0 +1,246 @@
+"""Responses and learning on the CPU. A tile of units is one vector; see `layout`.
+
+What a drive or a pupil does is data, not a constant, so that networks share compiled kernels.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ranvier.cortex.engine.layout import (
+    COL,
+    ENTRIES,
+    FIRST_ENTRY,
+    FIRST_RUN,
+    FIRST_WEIGHT,
+    LANES,
+    ROW,
+    RUNS,
+    SIDE,
+    SOURCE_COLS,
+    SOURCE_ROWS,
+    TILE_COLUMNS,
+)
+from ranvier.cortex.engine.operations import (
+    ADD,
+    CURVE_NUMBERS,
+    FRESH,
+    GATED,
+    HELD,
+    MULTIPLY,
+    OPEN,
+    Activation,
+    Launch,
+    Learning,
+)
+from ranvier.cortex.projections import BaseProjection
+from ranvier.runtime import cpu
+from ranvier.runtime.maths import staged, xp
+
+# Set by each launch.
+ELEMENTWISE: Any = None
+RULES: Any = None
+
+# Activity comes in patches. Taking tiles this far apart gives each thread its share of them.
+_STRIDE = 37
+
+
+@staged
+def _divide(numerator, denominator):
+    return numerator / denominator
+
+
+@staged
+def _load_tile(pointer, corner):
+    """A tile of a sheet as a vector, with zeros beyond the sheet's edge."""
+    start, cols, down, across = corner
+    rows = [xp.load(pointer + start + row * cols, xp.where(down > row, across, 0)) for row in range(SIDE)]
+    tile = rows[0]
+    for row in range(1, SIDE):
+        tile = xp.shuffle(tile, rows[row], [LANES + i % SIDE if i // SIDE == row else i for i in range(LANES)])
+    return tile
+
+
+@staged
+def _store_tile(pointer, corner, tile):
+    start, cols, down, across = corner
+    for row in range(SIDE):
+        moved = xp.shuffle(tile, tile, [row * SIDE + lane % SIDE for lane in range(LANES)])
+        xp.store(pointer + start + row * cols, moved, xp.where(down > row, across, 0))
+
+
+@staged
+def _corner(tile, rows, cols):
+    """A tile's first unit, the sheet's width, and how many of the tile's rows and columns are on the sheet."""
+    tiles_across = (cols + SIDE - 1) // SIDE
+    row, col = tile // tiles_across * SIDE, tile % tiles_across * SIDE
+    return row * cols + col, cols, xp.minimum(rows - row, SIDE), xp.minimum(cols - col, SIDE)
+
+
+@staged
+def _present(corner):
+    return (xp.arange() // SIDE < corner[2]) & (xp.arange() % SIDE < corner[3])
+
+
+@staged
+def _on_sheet(own, run, wraps, turn):
+    """The part of a run that is on the source after `turn` moves by its width: first cell, first entry and length."""
+    rows, cols = own[SOURCE_ROWS], own[SOURCE_COLS]
+    row, col = own[ROW] + run[0], own[COL] + run[1] + turn * cols
+    row = row + wraps * xp.where(row < 0, rows, xp.where(row < rows, 0, -rows))
+    skipped = xp.maximum(-col, 0)
+    return row * cols + col + skipped, run[3] + skipped, xp.minimum(run[2], cols - col) - skipped
+
+
+@staged
+def _weights(own, packed):
+    """Where the weights of template entry 0 would lie."""
+    return packed + (own[FIRST_WEIGHT] - own[FIRST_ENTRY]) * LANES
+
+
+def _respond(tables, source, tile, image):
+    tiles, runs, _, packed, wraps = tables
+    own = tiles + tile * TILE_COLUMNS
+    source, weights = source + image * own[SOURCE_ROWS] * own[SOURCE_COLS], _weights(own, packed)
+    a = b = c = d = xp.full(0.0)
+    for turn in range(-wraps, wraps + 1):
+        for run in range(own[FIRST_RUN], own[FIRST_RUN] + own[RUNS]):
+            cell, entry, length = _on_sheet(own, runs + 4 * run, wraps, turn)
+            x, w = source + cell, weights + entry * LANES
+            if not xp.any(xp.load(x, length) != 0.0):
+                continue
+            # Testing each source would cost more than the product that it saves. Four sums hide their latency.
+            whole = length & -4
+            for i in range(0, whole, 4):
+                a += xp.load(w + i * LANES) * x[i]
+                b += xp.load(w + (i + 1) * LANES) * x[i + 1]
+                c += xp.load(w + (i + 2) * LANES) * x[i + 2]
+                d += xp.load(w + (i + 3) * LANES) * x[i + 3]
+            for i in range(whole, length):
+                a += xp.load(w + i * LANES) * x[i]
+    return (a + b) + (c + d)
+
+
+def _activate_kernel(task, extent, drives, activity, mask, thresholds, numbers, flags):
+    rows, cols, tiles, stride, batch = extent
+    masked, has_threshold, homeostatic, adapt, record = flags
+    tile, image = task // batch * stride % tiles, task % batch
+    corner, start = _corner(tile, rows, cols), image * rows * cols
+    live = _load_tile(mask + start, corner) != 0 if masked else _present(corner)
+    level = _load_tile(thresholds[0], corner) if homeostatic else xp.full(numbers[0])
+    if homeostatic and adapt:
+        average = numbers[3] * _load_tile(thresholds[1], corner) + numbers[4] * _load_tile(thresholds[2], corner)
+        level += numbers[5] * (average - numbers[6])
+        _store_tile(thresholds[1], corner, average)
+        _store_tile(thresholds[0], corner, level)
+    result = total = zero = xp.full(0.0)
+    for index in range(len(drives)):
+        tables, source, responses, mode, kept, operator = drives[index]
+        strength, constant = numbers[CURVE_NUMBERS + 2 * index], numbers[CURVE_NUMBERS + 2 * index + 1]
+        if mode == HELD:
+            total += _load_tile(responses + start, corner)
+        elif mode == FRESH or (mode == GATED and xp.any(live & ~(result + total <= level))):
+            response = xp.where(live, strength * _respond(tables, source, tile, image), 0.0)
+            if kept:
+                _store_tile(responses + start, corner, response)
+            total += response
+        if operator == OPEN:
+            continue
+        if operator == ADD:
+            result += total
+        elif operator == MULTIPLY:
+            result *= xp.maximum(total + constant, 0.0)
+        else:
+            result /= constant + xp.maximum(total, 0.0)
+        total = zero
+    if has_threshold:
+        result = xp.minimum(xp.maximum(result - level, 0.0) * numbers[1], numbers[2])
+    if homeostatic and record:
+        _store_tile(thresholds[2], corner, result)
+    _store_tile(activity + start, corner, _finish(result))
+
+
+@staged
+def _finish(result):
+    return result if ELEMENTWISE is None else ELEMENTWISE((result,), (), (), xp.full(0.0))[0][0]
+
+
+@staged
+def _learned(index, weight, pre, post, rate, lanes):
+    """An entry's weights after pupil `index`'s rule, which changes only those connected to an active unit."""
+    changed, *others = RULES((weight, xp.full(pre), post, xp.full(rate)), (), (), xp.full(0.0))[0]
+    for other, candidate in enumerate(others, 1):
+        changed = xp.where(index == other, candidate, changed)
+    return xp.where((xp.where(post != 0.0, (xp.arange() * 0 + 1) << xp.arange(), 0) & lanes) != 0, changed, weight)
+
+
+def _learn_kernel(task, extent, pupils, activity, mask, masked, normalise):
+    rows, cols, tiles, stride, _ = extent
+    tile = task * stride % tiles
+    corner = _corner(tile, rows, cols)
+    post = _load_tile(activity, corner)
+    if masked:
+        post = xp.where(_load_tile(mask, corner) != 0, post, 0.0)
+    if not xp.any(post != 0.0):
+        return
+    total = xp.full(0.0)
+    for index in range(len(pupils)):
+        (table, runs, lanes, packed, wraps), source, rate, _ = pupils[index]
+        own = table + tile * TILE_COLUMNS
+        weights = _weights(own, packed)
+        for turn in range(-wraps, wraps + 1):
+            for run in range(own[FIRST_RUN], own[FIRST_RUN] + own[RUNS]):
+                cell, entry, length = _on_sheet(own, runs + 4 * run, wraps, turn)
+                # Summing run by run keeps the rounding error of a large field small.
+                part = xp.full(0.0)
+                for i in range(length):
+                    at = weights + (entry + i) * LANES
+                    weight = _learned(index, xp.load(at), source[cell + i], post, rate, lanes[entry + i])
+                    xp.store(at, weight)
+                    part += xp.abs(weight)
+                total += part
+    if normalise:
+        scale = xp.where((post != 0.0) & (total != 0.0), 1.0 / total, 1.0)
+        for index in range(len(pupils)):
+            (table, _, _, packed, _), _, _, frozen = pupils[index]
+            own = table + tile * TILE_COLUMNS
+            for entry in range(0 if frozen else own[ENTRIES]):
+                at = packed + (own[FIRST_WEIGHT] + entry) * LANES
+                xp.store(at, xp.load(at) * scale)
+
+
+def _tables(projection: BaseProjection) -> tuple[Any, ...]:
+    layout = projection.layout
+    return layout.tiles, layout.runs, layout.lanes, projection.packed, int(layout.source.periodic)
+
+
+def _launch(kernel: Any, parts: Any, activity: Tensor, *args: Any, **constants: Any) -> Launch:
+    (batch, rows, cols), layouts = activity.shape, [part.projection.layout for part in parts]
+    tiles = len(layouts[0].tiles)
+    stride = next(step for step in range(_STRIDE, _STRIDE + tiles + 1) if math.gcd(step, tiles) == 1)
+    parallel = batch * sum(sum(layout.entry_counts) for layout in layouts) >= cpu.PARALLEL_WORK
+    extent = rows, cols, tiles, stride, batch
+    options = {"dtype": activity.dtype, "lanes": LANES, "parallel": parallel, "DIVIDE": _divide, **constants}
+    return functools.partial(cpu.launch, kernel, tiles * batch, extent, *args, **options)
+
+
+def _mask(mask: Tensor | None) -> Tensor:
+    return torch.zeros(1, dtype=torch.uint8, device="cpu") if mask is None else mask
+
+
+def activation(step: Activation) -> Launch:
+    drives = tuple((_tables(d.projection), d.source, d.response, d.mode, d.kept, d.operator) for d in step.drives)
+    thresholds, activity = step.thresholds(), step.activity
+    flags = step.mask is not None, step.threshold is not None, thresholds is not None, step.adapt, step.record
+    arguments = drives, activity, _mask(step.mask), thresholds or (activity,) * 3, activity.new_tensor(step.numbers())
+    elementwise = step.elementwise and step.elementwise.fused
+    return _launch(_activate_kernel, step.drives, activity, *arguments, flags, ELEMENTWISE=elementwise)
+
+
+def learning(step: Learning) -> Launch:
+    pupils = tuple((_tables(p.projection), p.source, float(p.rate), p.frozen) for p in step.pupils)
+    arguments = pupils, step.activity, _mask(step.mask), step.mask is not None, bool(step.normalise)
+    return _launch(_learn_kernel, step.pupils, step.activity, *arguments, RULES=step.rules())
