@@ -197,3 +197,101 @@ def test_compiles_as_one_graph(backend):
 def test_bad_settings_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         LIF(**arguments)
+
+
+def test_exp_leak_matches_exodus(backend):
+    golden = load_golden("spiking", "exodus_expleak", device=backend.device)
+    layer = spiking.ExpLeak(golden["tau"], norm_input=True, time_dim=0)
+    leaves = {"x": golden["x"].requires_grad_(), "v0": golden["v0"].requires_grad_(), "tau": layer.tau_mem}
+    layer.state = State(leaves["v0"])
+    v = layer(leaves["x"])
+    v.backward(golden["g_v"])
+    assert_close(v, golden["v"])
+    for key, leaf in leaves.items():
+        assert_close(leaf.grad, golden[f"grad_{key}"], name=key)
+
+
+@pytest.mark.backends("reference", "interpreter")
+def test_exp_leak_bounds_its_output_and_carries_state_at_batch_size_one(backend):
+    layer = spiking.ExpLeak(1 / math.log(2), min_v_mem=-1.0, decay_early=True, stateful=True)
+    assert_close(layer(torch.tensor([[[-8.0, 2.0]]])), torch.tensor([[[-1.0, 1.0]]]))
+    assert_close(layer(torch.zeros(1, 1, 2)), torch.tensor([[[-0.5, 0.5]]]))
+
+
+@on_reference
+@pytest.mark.parametrize("name", ["sinabs_alif", "sinabs_lif_recurrent"])
+def test_adaptive_and_recurrent_layers_match_sinabs(backend, name):
+    golden = load_golden("spiking", name)
+    options = {"max_spikes": 1, "norm_input": False, "detach_threshold": True, "time_dim": 0}
+    if "W" in golden:
+        layer = spiking.RecurrentLIF(golden["tau"], golden["W"], **options)
+    else:
+        layer = spiking.ALIF(golden["tau"], golden["tau_adapt"], **options)
+    layer.record_states, layer.state = True, State(golden["v0"])
+    spikes = layer(golden["x"])
+    torch.autograd.backward((spikes, layer.recordings["v_mem"]), (golden["g_s"], golden["g_v"]))
+    assert torch.equal(spikes, golden["s"])
+    names = GOLDEN_NAMES | {"tau_adapt": "tau_adapt", "rec_connect.weight": "W"}
+    for key, parameter in layer.named_parameters():
+        assert_close(parameter.grad, golden[f"grad_{names[key]}"], name=key)
+
+
+@on_reference
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **options: spiking.RecurrentLIF(5.0, nn.Linear(4, 4), tau_adapt=9.0, **options),
+        lambda **options: spiking.StepLayer(spiking.resonate_and_fire, decay=nn.Parameter(torch.rand(4)), **options),
+    ],
+    ids=["recurrent", "step"],
+)
+def test_other_layers_carry_their_whole_state(backend, make):
+    layer, x = make(stateful=True), currents(2, 12, 4)
+    whole = layer(x)
+    layer.reset_states()
+    first = layer(x[:, :5])
+    twin = copy.deepcopy(layer)
+    assert torch.equal(torch.cat([first, twin(x[:, 5:])], 1), whole) and first[:, -1].any()
+    whole.sum().backward()
+    assert all(parameter.grad.any() for parameter in layer.parameters())
+    with pytest.raises(ValueError, match="reset_states"):
+        layer(x[:1])
+
+
+@on_reference
+@pytest.mark.parametrize(
+    "layer",
+    [
+        spiking.PSP(torch.tensor([0.5, 1.0, 0.25])),
+        spiking.SpikeResponse(4.0),
+        spiking.SpikeResponse(refractory=torch.tensor([0.0, -3.0, -1.0])),
+        spiking.SlidingPSN(3),
+    ],
+    ids=["psp", "exponential", "refractory", "sliding"],
+)
+def test_padding_does_not_reach_a_whole_sequence_layer(backend, layer):
+    x = 4 * torch.rand(2, 8, 3)
+    x[1, 5:] = math.nan
+    output = layer(x, torch.tensor([8, 5]))
+    assert output[1, :5].any() and torch.equal(output[1, :5], layer(x[1:, :5])[0]) and not output[1, 5:].any()
+
+
+@pytest.mark.backends("reference", "interpreter", "cuda")
+@pytest.mark.parametrize("time_dim", [0, 1, 2])
+@pytest.mark.parametrize("kind", ["full", "masked", "sliding"])
+def test_parallel_neurons_load_and_match_spikingjelly_s(backend, kind, time_dim):
+    peers = pytest.importorskip("spikingjelly.activation_based.neuron")
+    theirs, ours = {
+        "full": (peers.PSN(6), spiking.PSN(6, time_dim=time_dim)),
+        "masked": (peers.MaskedPSN(2, 6, lambda_init=1.0, step_mode="m"), spiking.PSN(6, 2, time_dim=time_dim)),
+        "sliding": (peers.SlidingPSN(3, step_mode="m"), spiking.SlidingPSN(3, time_dim=time_dim)),
+    }[kind]
+    assert not ours.to(backend.device).load_state_dict(theirs.state_dict(), strict=False).missing_keys
+    x = (3 * torch.randn(6, 2, 5)).requires_grad_()
+    spikes, expected = ours(x.to(backend.device).movedim(0, time_dim)).movedim(time_dim, 0), theirs(x)
+    assert torch.equal(spikes.cpu(), expected) and expected.any()
+    found, wanted = (
+        torch.autograd.grad(s.sum(), (x, m.weight, m.bias)) for s, m in ((spikes, ours), (expected, theirs))
+    )
+    for actual, gradient in zip(found, wanted, strict=True):
+        assert_close(actual.view_as(gradient), gradient)

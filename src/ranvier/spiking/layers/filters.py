@@ -206,7 +206,7 @@ class PSN(_WholeSequence):
 class SlidingPSN(_WholeSequence):
     """Parallel spiking neurons for any length: one trained `weight` over the last `window` steps, the latest last.
 
-    The state dict is that of spikingjelly's `SlidingPSN`. `recordings` holds `v_mem`, the filtered input plus `bias`.
+    It loads the state dict of spikingjelly's `SlidingPSN`. `recordings` holds `v_mem`, the filtered input plus `bias`.
     """
 
     def __init__(self, window: int, *, surrogate: Any = _ATAN, **options: Any) -> None:
@@ -216,6 +216,12 @@ class SlidingPSN(_WholeSequence):
         self.weight = nn.Parameter(2.0 ** torch.arange(1.0 - window, 1.0))
         self.bias = nn.Parameter(torch.tensor([-1.0]))
         self.surrogate = surrogate
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        # spikingjelly's bias has no axis. Ours has one, which FSDP needs.
+        if f"{prefix}bias" in state_dict:
+            state_dict[f"{prefix}bias"] = state_dict[f"{prefix}bias"].reshape(-1)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def run(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, None, dict[str, Tensor]]:
         h = psp(self.within(x, lengths), self.weight.flip(0), time_dim=self.time_dim)

@@ -27,7 +27,8 @@ def run(
     inputs = [sequence.movedim(call.time_dim, 0).reshape(moved[0], *flat) for sequence in operands[: call.inputs]]
     values = operands[call.inputs :]
     wanted = tuple(i for i, value in enumerate(values[states:]) if ops.wants_gradient(value))
-    *outputs, final = _Recurrence.apply(
+    *outputs, final = ops.apply(
+        _Recurrence,
         call,
         wanted if ops.wants_gradient(weight, previous, *operands) else None,
         None if lengths is None else lengths.expand(*shape[:-1], 1).reshape(flat[0]).long().contiguous(),

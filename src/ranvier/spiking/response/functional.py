@@ -46,7 +46,7 @@ def psp(x: Tensor, kernel: Tensor, *, time_dim: int = 0) -> Tensor:
     dtype, backend = checks.working_dtype(x, kernel), backends.choose(x)
     if backend == "reference":
         return reference.psp(x.movedim(time_dim, 0).to(dtype), kernel.to(dtype)).movedim(0, time_dim).to(x.dtype)
-    return Filter.apply(*ops.distinct(x, kernel.to(dtype)), time_dim, backend)
+    return ops.apply(Filter, x, kernel.to(dtype), time_dim, backend)
 
 
 @shardable(sharding.response)
@@ -103,7 +103,7 @@ def spike_response(
 
 
 def _run_with_response(taps: Tensor, call: Call, _: None, *operands: Any) -> tuple[Tensor, ...]:
-    return Response.apply(call, *ops.distinct(taps, *operands))
+    return ops.apply(Response, call, taps, *operands)
 
 
 def _check_taps(name: str, taps: Tensor, x: Tensor) -> None:
