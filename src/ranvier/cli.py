@@ -28,9 +28,19 @@ def info() -> None:
 
 @app.command()
 def classify(
+    data: Annotated[
+        Path | None,
+        Option(help="An .npz with arrays x and y, or an HDF5 file of events.", show_default="handwritten digits"),
+    ] = None,
+    test: Annotated[
+        Path | None, Option(help="Held-out samples, in the same form.", show_default="a quarter of the data")
+    ] = None,
+    duration: Annotated[float | None, Option(help="Use the events before this time only.", show_default="all")] = None,
     out: Folder = None,
     epochs: Annotated[int, Option(min=1, help="Passes over the training set.")] = 20,
-    steps: Annotated[int, Option(min=1, max=100_000, help="Time steps per sample.")] = 64,
+    steps: Annotated[
+        int, Option(min=1, max=100_000, help="Time steps for events, and for samples that have none.")
+    ] = 64,
     hidden: Annotated[int, Option(min=1, max=16_384, help="Neurons in each of the two layers.")] = 128,
     batch_size: Annotated[int, Option(min=1, help="Samples per step, over all processes.")] = 64,
     learning_rate: Annotated[float, Option(help="AdamW's first rate; it falls along a cosine.")] = 5e-3,
@@ -41,6 +51,9 @@ def classify(
     from ranvier.recipes.classify import classify as run
 
     run(
+        data=data,
+        test=test,
+        duration=duration,
         out=out,
         epochs=epochs,
         steps=steps,

@@ -7,6 +7,7 @@ import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,9 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ranvier
 from ranvier.errors import InputError
-from ranvier.recipes import datasets
+from ranvier.recipes import datasets, userdata
 from ranvier.recipes.console import progress, say
-from ranvier.recipes.datasets import Dataset, Split
+from ranvier.recipes.datasets import Dataset, Events, Split
 from ranvier.recipes.devices import World, describe, joined_world, synchronize
 from ranvier.recipes.files import atomic_path, load_tensors, output_folder, save_tensors
 from ranvier.spiking import LIF, surrogates
@@ -28,11 +29,19 @@ _TIMED_STEPS = 7
 
 
 class Classifier(nn.Module):
-    """Two layers of LIF neurons, each with its own trained time constant, and a linear readout of their rates."""
+    """Two layers of LIF neurons, each with its own trained time constant, and a linear readout of their rates.
 
-    def __init__(self, features: int, hidden: int, classes: list[str]) -> None:
+    It takes inputs in their own units. If it was trained on events, `bin_width` is the time that one step counts.
+    """
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, features: int, hidden: int, classes: list[str], bin_width: float | None = None) -> None:
         super().__init__()
-        self.features, self.hidden, self.classes = features, hidden, classes
+        self.features, self.hidden, self.classes, self.bin_width = features, hidden, classes, bin_width
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("spread", torch.ones(features))
         self.spiking = nn.Sequential(
             nn.Linear(features, hidden), self._neurons(), nn.Linear(hidden, hidden), self._neurons()
         )
@@ -44,11 +53,14 @@ class Classifier(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Class scores (batch, classes) for inputs (batch, time, features)."""
-        return self.readout(self.spiking(x).mean(1))
+        return self.readout(self.spiking(self.standardise(x)).mean(1))
+
+    def standardise(self, x: Tensor) -> Tensor:
+        return (x - self.centre) / self.spread
 
     def save(self, path: Path) -> None:
         """Write the weights and sizes as a safetensors file."""
-        settings = {"features": self.features, "hidden": self.hidden, "classes": self.classes}
+        settings = {name: getattr(self, name) for name in ("features", "hidden", "classes", "bin_width")}
         save_tensors(path, self.state_dict(), kind=_KIND, version=_VERSION, settings=settings)
 
     @classmethod
@@ -72,6 +84,9 @@ class Result:
 
 def classify(
     *,
+    data: Path | None = None,
+    test: Path | None = None,
+    duration: float | None = None,
     out: Path | None = None,
     epochs: int = 20,
     steps: int = 64,
@@ -81,32 +96,40 @@ def classify(
     seed: int = 0,
     device: str | None = None,
 ) -> Result:
-    """Train on the digits, report accuracy and speed, and save `weights.safetensors` and `training.png` in `out`.
+    """Train, report accuracy and speed, and save `weights.safetensors` and `training.png` in `out`.
 
+    `data`, `test` and `duration` are as for `userdata.load`; the default is the handwritten digits.
     Under torchrun the processes share each batch, so `batch_size` is the total over all of them.
     """
     counts = {"epochs": epochs, "steps": steps, "hidden": hidden, "batch_size": batch_size}
     for name, value in {**counts, "learning_rate": learning_rate}.items():
         if not 0 < value < math.inf:
             raise InputError(f"{name} must be positive and finite, got {value}")
+    if data is None and (test, duration) != (None, None):
+        raise InputError("--test and --duration need --data")
     with joined_world(device) as world:
-        data = datasets.digits(steps)
+        dataset = datasets.digits(steps) if data is None else userdata.load(data, test, steps, duration)
         folder = output_folder(out, "classify") if world.rank == 0 else None
         processes = f", {world.size} processes" if world.size > 1 else ""
-        say(f"Training on {len(data.train.labels)} samples of {data.name} ({describe(world.device)}{processes})")
+        say(f"Training on {len(dataset.train.labels)} samples of {dataset.name} ({describe(world.device)}{processes})")
         torch.manual_seed(seed)
-        model = Classifier(data.train.inputs.shape[2], hidden, data.classes).to(world.device)
-        result = _train(model, data, world, epochs, batch_size, learning_rate, seed)
+        inputs = dataset.train.inputs
+        model = Classifier(inputs.shape[2], hidden, dataset.classes)
+        if data is not None:
+            say(f"Read as {inputs.shape[1]} steps of {inputs.shape[2]} features, in {len(dataset.classes)} classes")
+            model.centre, model.spread = dataset.train.centre_and_spread()
+            model.bin_width = inputs.duration / steps if isinstance(inputs, Events) else None
+        result = _train(model.to(world.device), dataset, world, epochs, batch_size, learning_rate, seed)
     if folder is not None:
         result.folder = folder
-        _report(result, folder, data, batch_size, world.device)
+        _report(result, folder, dataset, batch_size, world.device)
     return result
 
 
 def _train(
     model: Classifier, data: Dataset, world: World, epochs: int, batch_size: int, learning_rate: float, seed: int
 ) -> Result:
-    shared = DistributedDataParallel(model) if world.size > 1 else model
+    shared = DistributedDataParallel(model, broadcast_buffers=False) if world.size > 1 else model
     samples = len(data.train.labels)
     batches = epochs * math.ceil(samples / batch_size)
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
@@ -137,11 +160,16 @@ def _train(
     return result
 
 
-def _batch(split: Split, rows: Tensor, device: torch.device) -> Split:
-    return Split(split.inputs[rows].to(device).float(), split.labels[rows].to(device))
+class _Batch(NamedTuple):
+    inputs: Tensor
+    labels: Tensor
 
 
-def _summed_loss(model: nn.Module, batch: Split) -> Tensor:
+def _batch(split: Split, rows: Tensor, device: torch.device) -> _Batch:
+    return _Batch(split.inputs[rows].to(device).float(), split.labels[rows].to(device))
+
+
+def _summed_loss(model: nn.Module, batch: _Batch) -> Tensor:
     return nn.functional.cross_entropy(model(batch.inputs), batch.labels, reduction="sum")
 
 
@@ -167,7 +195,7 @@ def _report(result: Result, folder: Path, data: Dataset, batch_size: int, device
     say(f"Saved {weights} and {picture}")
 
 
-def _step_seconds(model: Classifier, batch: Split, *, plain: bool) -> float:
+def _step_seconds(model: Classifier, batch: _Batch, *, plain: bool) -> float:
     model = copy.deepcopy(model)
     times = []
     with ranvier.backend("reference") if plain else nullcontext():
@@ -180,12 +208,12 @@ def _step_seconds(model: Classifier, batch: Split, *, plain: bool) -> float:
 
 
 @torch.no_grad()
-def _draw(result: Result, sample: Split) -> Figure:
+def _draw(result: Result, sample: _Batch) -> Figure:
     model = result.model
     figure = Figure(figsize=(12, 3.8), layout="constrained")
     raster, loss, held_out = figure.subplots(1, 3, width_ratios=(2, 1, 1))
     for layer, depth in enumerate((2, 4)):
-        times, neurons = model.spiking[:depth](sample.inputs)[0].cpu().nonzero().T
+        times, neurons = model.spiking[:depth](model.standardise(sample.inputs))[0].cpu().nonzero().T
         raster.scatter(times, neurons + layer * model.hidden, s=4, marker="s", linewidths=0, label=f"layer {layer + 1}")
     truth, guess = model.classes[int(sample.labels)], model.classes[int(model(sample.inputs).argmax())]
     raster.set_title(f"Spikes for a held-out {truth}, read as {guess}", parse_math=False)
