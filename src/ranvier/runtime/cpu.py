@@ -85,9 +85,42 @@ def launch(
     float type of vectors and of float arguments. `contract` lets `a * b + c` round once. `constants` replace the
     globals of the same name in the kernel and its helpers, so `if FLAG:` costs nothing. Kernels must not raise.
     """
-    if tasks <= 0:
-        return
-    threads = thread_count() if parallel and tasks > 1 else 1
+    if tasks > 0:
+        threads = thread_count() if parallel and tasks > 1 else 1
+        _run(threads, *_bind(kernel, tasks, args, threads, dtype, lanes, contract, constants))
+
+
+def prepare(
+    kernel: Callable[..., None],
+    tasks: int,
+    *args: Any,
+    dtype: torch.dtype = torch.float32,
+    parallel: bool = True,
+    lanes: int = LANES,
+    contract: bool = True,
+    **constants: Any,
+) -> Callable[[], None]:
+    """`launch` for repeated use: the arguments are packed once, so their tensors must keep their storage."""
+    bound = cache(lambda threads: _bind(kernel, tasks, args, threads, dtype, lanes, contract, constants))
+
+    def run() -> None:
+        threads = thread_count() if parallel and tasks > 1 else 1
+        _run(threads, *bound(threads))
+
+    return run
+
+
+def _bind(
+    kernel: Callable[..., None],
+    tasks: int,
+    args: Sequence[Any],
+    threads: int,
+    dtype: torch.dtype,
+    lanes: int,
+    contract: bool,
+    constants: Mapping[str, Any],
+) -> tuple[_Variant, bytes, list[Tensor]]:
+    """The compiled kernel, its packed arguments, and the scratch that they point to."""
     words: list[Any] = [tasks]
     buffers: list[Tensor] = []
     kinds = _flatten(args, words, buffers, threads)
@@ -96,7 +129,10 @@ def launch(
     if variant is None:
         with _compiling:
             variant = _variants[key] = _compile(kernel, kinds, dtype, lanes, contract, constants, words)
-    block = variant.pack(*words)
+    return variant, variant.pack(*words), buffers
+
+
+def _run(threads: int, variant: _Variant, block: bytes, scratch: list[Tensor]) -> None:
     if threads == 1:
         variant.call(0, 1, block)
         return
