@@ -26,12 +26,14 @@ class Call:
             of the case's own inputs are compared with the reference.
         graph: False if `run` cannot be captured in a CUDA graph, which leaves the GPU time out.
         repeats: Report the mean wall time of this many calls in a row, for work that changes as it runs.
+        units: How many iterations one of those calls makes. The time reported is that of one iteration.
     """
 
     run: Callable[[], Any]
     wrt: Sequence[torch.Tensor] | None = None
     graph: bool = True
     repeats: int | None = None
+    units: int = 1
 
 
 # Takes the inputs by name and does, untimed, whatever a user would do once: imports, layers, changes of layout.

@@ -139,7 +139,7 @@ def _time(setup: Setup, case: Case, inputs: Inputs, settings: Settings) -> Row:
         work()
         with timing.exclusive():
             if passes.call.repeats:
-                eager[index] = timing.wall_time(work, device, passes.call.repeats)
+                eager[index] = timing.wall_time(work, device, passes.call.repeats) / passes.call.units
             else:
                 eager[index] = timing.median_time(work, device, settings.effort)
     memory = timing.peak_memory(works[-1], device)
