@@ -15,7 +15,7 @@ def run(
 ) -> tuple[Tensor, ...]:
     """The output, then the final state if asked. The state restarts wherever `labels` (b, l) changes."""
     keep = ops.wants_gradient(*operands)
-    return _Chunked.apply(options, backend, keep, labels, cu_seqlens, *ops.distinct(*operands))
+    return ops.apply(_Chunked, options, backend, keep, labels, cu_seqlens, *operands)
 
 
 def _forward_results(

@@ -6,7 +6,7 @@ output[t] = (scale * state[t] @ queries + skip * values) * silu(gates)
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from ranvier.runtime import checks
 from ranvier.runtime.strides import ceil_div
 from ranvier.scan import packing
 
-CHUNK = 64
+LEVELS = 6
+CHUNK = 2**LEVELS
 TABLE_ROWS = 4
 #: The most keys whose state fits on chip, by the bytes of an operand. Wider states are scanned in slices.
 MOST_KEYS = {2: 256, 4: 128, 8: 64}
@@ -76,4 +77,21 @@ def new_workspace(operands: Operands, cu_seqlens: Tensor | None) -> list[Tensor]
         precise = torch.float32 if dtype.itemsize == 2 else torch.float64
         return [pairs, new((slots, heads, TABLE_ROWS, CHUNK), dtype=precise)]
     decays = new((slots, heads, keys), dtype=torch.promote_types(dtype, torch.float32))
-    return [pairs, decays, new(operands.keys.shape, dtype=dtype), new(operands.keys.shape, dtype=dtype)]
+    readers, writers = new(operands.keys.shape, dtype=dtype), new(operands.keys.shape, dtype=dtype)
+    # Log gates are summed by matrix products, in a dtype that keeps at least as many digits as the results need.
+    gate_dtype = torch.float16 if dtype.itemsize == 2 else dtype
+    masks = new((LEVELS, CHUNK, CHUNK), dtype=gate_dtype), new((2 * LEVELS, CHUNK, CHUNK), dtype=dtype)
+    return [pairs, decays, readers, writers, *masks]
+
+
+def strided(tensor: Tensor | None) -> Any:
+    """A tensor as the kernels take it."""
+    return None if tensor is None else (tensor, tensor.stride())
+
+
+def strided_state(state: Tensor | None) -> Any:
+    """A (sequences, h, d, n) tensor as the kernels take it, with its channels where a sequence has its steps."""
+    if state is None:
+        return None
+    by_sequence, by_head, by_channel, by_key = state.stride()
+    return state, (by_sequence, by_channel, by_head, by_key)

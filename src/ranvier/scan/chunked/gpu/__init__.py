@@ -14,21 +14,19 @@ from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div
 from ranvier.scan import packing
 from ranvier.scan.chunked.gpu import keyed, plan, scalar, sweep
-from ranvier.scan.chunked.problem import CHUNK, MOST_KEYS, Operands, Options, operand_dtype, slot_count
+from ranvier.scan.chunked.problem import (
+    CHUNK,
+    LEVELS,
+    MOST_KEYS,
+    Operands,
+    Options,
+    operand_dtype,
+    slot_count,
+    strided,
+    strided_state,
+)
 
 _FAR_STRIDE = 2**31 // (2 * max(MOST_KEYS.values()))
-
-
-def _strided(tensor: Tensor | None) -> Any:
-    return None if tensor is None else (tensor, tensor.stride())
-
-
-def _strided_state(state: Tensor | None) -> Any:
-    """A (sequences, h, d, n) tensor, with its channels where a sequence has its steps."""
-    if state is None:
-        return None
-    by_sequence, by_head, by_channel, by_key = state.stride()
-    return state, (by_sequence, by_channel, by_head, by_key)
 
 
 def _is_far(*tensors: Tensor | None) -> bool:
@@ -53,7 +51,8 @@ class _Call:
         self.real = torch.promote_types(self.dtype, torch.float32)
         self.pairs, self.tables, *decayed = workspace
         self.slots = self.pairs.shape[0]
-        self.readers, self.writers = map(_strided, decayed or operands[:2])
+        self.readers, self.writers = map(strided, decayed[:2] or operands[:2])
+        self.masks = decayed[2:]
         far = _is_far(*operands[:3], operands.log_gates if decayed else None, operands.gates, operands.initial, *others)
         precision = gpu.dot_precision() if self.dtype == torch.float32 else "ieee"
         sizes = (self.heads, self.groups, self.channels, self.keys)
@@ -87,7 +86,7 @@ class _Call:
             constants, programs, readers, skip = chosen.states, chosen.state_programs, None, None
         span = plan.span(self.batch, self.length, programs, self.card)
         pieces = slot_count(self.batch, self.length, self.cu_seqlens, span * CHUNK)
-        inputs = (writers, _strided(values), self.pairs, self.tables)
+        inputs = (writers, strided(values), self.pairs, self.tables)
         if span * CHUNK < self.length:
             summaries = self.new_states(pieces, self.real)
             decays = summaries.new_empty((pieces, self.heads, self.keys))
@@ -104,9 +103,9 @@ class _Call:
         gpu.launch(
             sweep.sweep_kernel,
             (pieces * programs,),
-            *(readers, *inputs, None if skip is None else (skip, (*skip.stride(), 0)[:2]), _strided(gates)),
-            *(_strided_state(initial), summaries, decays, _strided(outputs), _strided(ungated)),
-            *(_strided_state(final), states, *self.packing, span),
+            *(readers, *inputs, None if skip is None else (skip, (*skip.stride(), 0)[:2]), strided(gates)),
+            *(strided_state(initial), summaries, decays, strided(outputs), strided(ungated)),
+            *(strided_state(final), states, *self.packing, span),
             **constants,
             REVERSE=reverse,
             SUMMARISE=False,
@@ -137,10 +136,11 @@ def forward(
 ) -> None:
     call = _Call(operands, cu_seqlens, workspace, outputs, final)
     if operands.keyed:
+        gpu.launch(keyed.masks_kernel, (LEVELS,), *call.masks)
         gpu.launch(
             keyed.prepare_kernel,
             (call.slots * call.heads,),
-            *(_strided(operands.queries), _strided(operands.keys), _strided(operands.log_gates)),
+            *(strided(operands.queries), strided(operands.keys), strided(operands.log_gates), *call.masks),
             *(call.pairs, call.tables, call.readers, call.writers, *call.packing, options.scale),
             **call.plan.prepare,
         )
@@ -175,7 +175,7 @@ def _ungate(call: _Call, operands: Operands, ungated: Tensor | None, grad: Tenso
     gpu.launch(
         sweep.ungate_kernel,
         (chunks * call.heads * ceil_div(call.channels, call.plan.ungate["TILE_D"]),),
-        *map(_strided, (grad, operands.gates, ungated, operands.values, inner_grad, grads.gates)),
+        *map(strided, (grad, operands.gates, ungated, operands.values, inner_grad, grads.gates)),
         *(shares, call.length),
         **call.plan.ungate,
     )
@@ -215,18 +215,19 @@ def backward(
     states = call.new_states(call.slots, call.dtype)
     call.sweep(operands.values, operands.initial, states=states)
 
-    queries, keys, values = map(_strided, operands[:3])
+    queries, keys, values = map(strided, operands[:3])
     grid = (call.slots * call.groups * call.plan.key_tiles,)
-    shared = (values, _strided(grad), call.tables, states, state_grads, _strided(grads.queries), _strided(grads.keys))
+    shared = (values, strided(grad), call.tables, states, state_grads, strided(grads.queries), strided(grads.keys))
     if operands.keyed:
         gpu.launch(
             keyed.gradient_kernel,
             grid,
-            *(queries, keys, _strided(operands.log_gates), *shared, _strided(by_step), *call.packing, options.scale),
+            *(queries, keys, strided(operands.log_gates), *call.masks, *shared, strided(by_step)),
+            *(*call.packing, options.scale),
             **call.plan.gradient,
         )
         return
-    shape = (call.slots, call.heads, call.plan.key_tiles, scalar.TERMS.value, CHUNK)
+    shape = (call.slots, call.heads, call.plan.gate_gradient["PARTS"], scalar.TERMS.value, CHUNK)
     terms = grad.new_empty(shape, dtype=call.real) if wants_terms else None
     gpu.launch(
         scalar.gradient_kernel, grid, queries, keys, *shared, terms, *call.packing, options.scale, **call.plan.gradient

@@ -58,7 +58,7 @@ def choose(
     sweep = shared | {"G": groups, "D": channels, "KEYED": keyed, "OPERAND": gpu.DTYPES[dtype], "FLIP": True}
     outputs = sweep | {"TILE_D": tile_d, "TILE_N": all_keys, "STAGES": min(stages, 2) if roomy or keys <= 128 else 1}
     states = sweep | {"TILE_D": tile_d, "TILE_N": tile_n, "STAGES": stages}
-    gradient = shared | {"D": channels, "TILE_D": tile_d, "TILE_N": tile_n, "STAGES": min(stages, 2)}
+    gradient = shared | {"D": channels, "TILE_D": tile_d, "TILE_N": tile_n, "STAGES": stages}
     prepare |= TUNE.get("prepare", {})
     outputs |= TUNE.get("outputs", {})
     states |= TUNE.get("states", {})
@@ -73,7 +73,12 @@ def choose(
         heads * ceil_div(channels, states["TILE_D"]) * ceil_div(keys, states["TILE_N"]),
         gradient,
         key_tiles,
-        {"H": heads, "PARTS": key_tiles, "TILE_H": min(next_power_of_two(heads), 8)},
+        {
+            "H": heads,
+            "PARTS": key_tiles * ceil_div(channels, gradient["TILE_D"]),
+            "KEY_TILES": key_tiles,
+            "TILE_H": min(next_power_of_two(heads), 8),
+        },
         {"H": heads, "D": channels, "REAL": real, "INDEX": index, "TILE_D": tile_d},
     )
 

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from ranvier.runtime import gpu
-from ranvier.scan.chunked import gates, problem
+from ranvier.scan import numbers
+from ranvier.scan.chunked import problem
 from ranvier.scan.chunked.gpu import tiles
 from ranvier.scan.chunked.gpu.tiles import CHUNK, LOG2_E, dot
 
@@ -12,13 +13,14 @@ from ranvier.scan.chunked.gpu.tiles import CHUNK, LOG2_E, dot
 # reads the incoming state, and that with which a key writes to the outgoing one.
 LOG_DECAY, STEP, READ, WRITE = (tl.constexpr(row) for row in range(problem.TABLE_ROWS))
 ROWS = tl.constexpr(problem.TABLE_ROWS)
-# What `gradient_kernel` leaves for `gate_gradient_kernel`, for each step: the loss's terms that it takes from earlier
-# steps, gives to later ones in the chunk, gives to later chunks and gives to itself; and its output's gradient times
+# What `gradient_kernel` leaves for `gate_gradient_kernel`, for each step: the loss's terms that it takes from itself
+# and earlier steps, that it passes to later chunks and that it gives within its chunk; and its output's gradient times
 # its value. The last row holds one number, the terms that cross the whole chunk.
-TAKEN, GIVEN, PASSED, OWN, SKIPPED, CROSSING = (tl.constexpr(row) for row in range(6))
-TERMS = tl.constexpr(6)
+TAKEN, PASSED, GIVEN, SKIPPED, CROSSING = (tl.constexpr(row) for row in range(5))
+TERMS = tl.constexpr(5)
 
-_softplus = gpu.lower(gates.softplus)
+_softplus = gpu.lower(numbers.softplus, WIDE=False)
+_wide_softplus = gpu.lower(numbers.softplus, WIDE=True)
 
 
 @triton.jit
@@ -36,7 +38,7 @@ def _gates(
         if biases is not None:
             step += tl.load(biases + heads * strides[4], used, 0.0).to(REAL)[:, None]
         if SOFTPLUS:
-            slope, step = tl.sigmoid(step), _softplus(step)
+            slope, step = tl.sigmoid(step), _wide_softplus(step) if REAL == tl.float64 else _softplus(step)
         low, high = tl.full((), lower, REAL), tl.full((), upper, REAL)
         slope = tl.where((step < low) | (step > high), 0.0, slope)
         step = tl.where(step < low, low, tl.where(step > high, high, step))
@@ -153,52 +155,61 @@ def gradient_kernel(
     TILE_D: tl.constexpr,
     TILE_N: tl.constexpr,
     STAGES: tl.constexpr,
+    NO_LICM: tl.constexpr = True,
 ):
     """For a chunk, a group and a tile of keys: the gradients of queries and keys, summed over heads on chip."""
     operand: tl.constexpr = states.dtype.element_ty
     real: tl.constexpr = tl.float64 if operand == tl.float64 else tl.float32
     tiles_n: tl.constexpr = (N + TILE_N - 1) // TILE_N
+    tiles_d: tl.constexpr = (D + TILE_D - 1) // TILE_D
     program = tl.program_id(0)
     part, group, slot = program % tiles_n, program // tiles_n % G, program // (tiles_n * G)
     batch, start, left, _ = tiles.locate_chunk(slot, offsets, sequences, length)
     if left <= 0:
         return
     steps, columns = tl.arange(0, CHUNK).to(INDEX), (part * TILE_N + tl.arange(0, TILE_N)).to(INDEX)
-    later, same = steps[:, None] > steps[None, :], steps[:, None] == steps[None, :]
     factor = tl.full((), scale, real)
     query = tiles.load(queries, batch, start, group, steps, columns, left, N).to(operand)
     key = tiles.load(keys, batch, start, group, steps, columns, left, N).to(operand)
-    products = dot(query, tl.trans(key), None, PRECISION) * factor
-    own_product = tl.sum(tl.where(same, products, 0.0), 1)
-    products = products.to(operand)
+    products = (dot(query, tl.trans(key), None, PRECISION) * factor).to(operand)
 
     query_grad, key_grad = tl.zeros((CHUNK, TILE_N), real), tl.zeros((CHUNK, TILE_N), real)
     product_grad = tl.zeros((CHUNK, CHUNK), real)
-    for member in tl.range(H // G, num_stages=STAGES if D <= TILE_D else 1):
-        head = group * (H // G) + member
+    # Everything is a sum over channels, so each tile of them is taken as a head of its own.
+    for member in tl.range(H // G * tiles_d, num_stages=STAGES, disable_licm=NO_LICM):
+        head = group * (H // G) + member // tiles_d
+        channels = (member % tiles_d * TILE_D + tl.arange(0, TILE_D)).to(INDEX)
         index = slot.to(tl.int64) * H + head
-        matches, read, written, crossing = tiles.through_states(
-            values, grads, states, state_grads, index, batch, start, head, steps, columns, left,
-            D, N, PRECISION, TILE_D, STAGES,
-        )  # fmt: skip
+        value = tiles.load(values, batch, start, head, steps, channels, left, D).to(operand)
+        grad = tiles.load(grads, batch, start, head, steps, channels, left, D).to(operand)
+        state = tiles.load_state(states, index, channels, columns, D, N)
+        state_grad = tiles.load_state(state_grads, index, channels, columns, D, N)
         table = tables + index * (ROWS * CHUNK) + steps
-        log_decay, step = tl.load(table + LOG_DECAY * CHUNK), tl.load(table + STEP * CHUNK).to(real)
-        read *= tl.load(table + READ * CHUNK).to(real)[:, None]
-        query_grad += read
-        key_grad += written * tl.load(table + WRITE * CHUNK).to(real)[:, None]
-        decayed = tl.where(later | same, matches * tl.exp2((log_decay[:, None] - log_decay[None, :]).to(real)), 0.0)
-        product_grad += decayed * step[None, :]
         if terms is not None:
-            term = terms + (index * tiles_n + part) * (TERMS * CHUNK)
-            pair_terms = tl.where(later, decayed * products.to(real), 0.0)
-            skipped = tl.sum(tl.where(same, matches, 0.0), 1)
-            taken = tl.sum(pair_terms * step[None, :], 1) + tl.sum(read * query.to(real), 1)
+            term = terms + ((index * tiles_d + member % tiles_d) * tiles_n + part) * (TERMS * CHUNK)
+            tl.store(term + CROSSING * CHUNK, tl.sum(state.to(real) * state_grad.to(real)))
+
+        read = dot(grad, state, None, PRECISION)
+        read_weight = tl.load(table + READ * CHUNK).to(real)
+        query_grad += read * read_weight[:, None]
+        taken = tl.sum(read * query.to(real), 1) * read_weight
+        written = dot(value, state_grad, None, PRECISION)
+        key_grad += written * tl.load(table + WRITE * CHUNK).to(real)[:, None]
+        passed = tl.sum(written * key.to(real), 1)
+
+        matches = dot(grad, tl.trans(value), None, PRECISION)
+        skipped = tl.sum(tl.where(steps[:, None] == steps[None, :], matches, 0.0), 1)
+        log_decay, step = tl.load(table + LOG_DECAY * CHUNK), tl.load(table + STEP * CHUNK).to(real)
+        matches *= tl.exp2((log_decay[:, None] - log_decay[None, :]).to(real))
+        matches = tl.where(steps[:, None] >= steps[None, :], matches, 0.0)
+        product_grad += matches * step[None, :]
+        if terms is not None:
+            pair_terms = matches * products.to(real)
+            taken += tl.sum(pair_terms * step[None, :], 1)
             tl.store(term + TAKEN * CHUNK + steps, taken)
-            tl.store(term + GIVEN * CHUNK + steps, tl.sum(pair_terms, 0))
-            tl.store(term + PASSED * CHUNK + steps, tl.sum(written * key.to(real), 1))
-            tl.store(term + OWN * CHUNK + steps, skipped * own_product)
+            tl.store(term + PASSED * CHUNK + steps, passed)
             tl.store(term + SKIPPED * CHUNK + steps, skipped)
-            tl.store(term + CROSSING * CHUNK, tl.sum(crossing))
+            tl.store(term + GIVEN * CHUNK + steps, tl.sum(pair_terms, 0))
 
     product_grad = (product_grad * factor).to(operand)
     if query_grads is not None:
@@ -234,6 +245,7 @@ def gate_gradient_kernel(
     upper: tl.float64,
     H: tl.constexpr,
     PARTS: tl.constexpr,
+    KEY_TILES: tl.constexpr,
     SOFTPLUS: tl.constexpr,
     TILE_H: tl.constexpr,
 ):
@@ -267,7 +279,7 @@ def gate_gradient_kernel(
 
     result = gate_grad
     if step_sizes is not None:
-        result = given + passed + _term(term + steps[None, :], OWN, used, PARTS) + tl.where(live, gate_grad * rate, 0.0)
+        result = given + passed + tl.where(live, gate_grad * rate, 0.0)
         result = tl.where(inside, result * slope, 0.0)
     if gate_grads is not None:
         time = tl.cast(batch, tl.int64) * length + start + steps[None, :]
@@ -276,13 +288,13 @@ def gate_gradient_kernel(
         sums += slot.to(tl.int64) * (3 * H) + heads
         tl.store(sums, tl.sum(gate_grad * step, 1), heads < H)
         tl.store(sums + H, tl.sum(result, 1), heads < H)
-        tl.store(sums + 2 * H, tl.sum(_term(term + steps[None, :], SKIPPED, used, 1), 1), heads < H)
+        tl.store(sums + 2 * H, tl.sum(_term(term + steps[None, :], SKIPPED, used, PARTS), 1) / KEY_TILES, heads < H)
 
 
 @triton.jit
 def _term(pointers, ROW: tl.constexpr, used, PARTS: tl.constexpr):
     total = tl.load(pointers + ROW * CHUNK, used, 0.0)
-    for part in tl.static_range(1, PARTS):
+    for part in range(1, PARTS):
         total += tl.load(pointers + (part * TERMS + ROW) * CHUNK, used, 0.0)
     return total
 

@@ -14,13 +14,14 @@ from ranvier.scan.packing_gpu import poison
 
 
 @triton.jit
-def _pair_weights(pairs, table, steps):
+def _pair_weights(pairs, table, steps, PACKED: tl.constexpr):
     """What each step (column) gives to each later one (row) under a scalar gate."""
     log_decay = tl.load(table + LOG_DECAY * CHUNK + steps)
     real: tl.constexpr = tl.float64 if pairs.dtype == tl.float64 else tl.float32
     weights = tl.exp2((log_decay[:, None] - log_decay[None, :]).to(real))
-    weights *= pairs.to(real) * tl.load(table + STEP * CHUNK + steps).to(real)[None, :]
-    return tl.where(steps[:, None] >= steps[None, :], weights, 0.0).to(pairs.dtype)
+    weights *= tl.load(table + STEP * CHUNK + steps).to(real)[None, :]
+    weights = tl.where(steps[:, None] >= steps[None, :], weights, 0.0)
+    return weights.to(pairs.dtype) * pairs if PACKED else (weights * pairs.to(real)).to(pairs.dtype)
 
 
 @triton.jit(do_not_specialize=["sequences", "length", "span"])
@@ -57,6 +58,8 @@ def sweep_kernel(
     SUMMARISE: tl.constexpr,
     STAGES: tl.constexpr,
     FLIP: tl.constexpr,
+    AHEAD: tl.constexpr = 0,
+    PACKED: tl.constexpr = False,
 ):
     """A program takes `span` chunks of one head. To split time, first SUMMARISE what each piece adds to the state."""
     real: tl.constexpr = tl.float64 if OPERAND == tl.float64 else tl.float32
@@ -102,6 +105,10 @@ def sweep_kernel(
         chunk = first + (count - 1 - done if REVERSE else done)
         start, slot = begin + chunk * CHUNK, (slots + chunk).to(tl.int64)
         left = end - start
+        if AHEAD:
+            coming = tl.maximum(chunk - AHEAD, 0) if REVERSE else tl.minimum(chunk + AHEAD, chunks - 1)
+            soon = begin + coming * CHUNK
+            tiles.prefetch(values, batch, soon, head, steps, program // tiles_n % tiles_d * TILE_D, end - soon, TILE_D)
         if KEYED:
             decay = tl.load(tables + (slot * H + head) * N + keys, keys < N, 0.0)
         else:
@@ -119,7 +126,7 @@ def sweep_kernel(
             if FLIP:
                 output = dot(state.to(OPERAND), tl.trans(reader), None, PRECISION)
                 if not KEYED:
-                    weights = _pair_weights(weights, table, steps)
+                    weights = _pair_weights(weights, table, steps, PACKED)
                     output *= tl.load(table + (WRITE if REVERSE else READ) * CHUNK + steps).to(real)[None, :]
                 output = dot(tl.trans(value), weights if REVERSE else tl.trans(weights), output, PRECISION)
                 if skip is not None:
@@ -128,7 +135,7 @@ def sweep_kernel(
             else:
                 output = dot(reader, state.to(OPERAND), None, PRECISION)
                 if not KEYED:
-                    weights = _pair_weights(weights, table, steps)
+                    weights = _pair_weights(weights, table, steps, PACKED)
                     output *= tl.load(table + (WRITE if REVERSE else READ) * CHUNK + steps).to(real)[:, None]
                 output = dot(tl.trans(weights) if REVERSE else weights, value, output, PRECISION)
                 if skip is not None:
@@ -144,13 +151,21 @@ def sweep_kernel(
             written = tl.trans(value)
             if not KEYED:
                 weight = tl.load(table + (READ if REVERSE else WRITE) * CHUNK + steps).to(real)
-                written = (written.to(real) * weight[None, :]).to(OPERAND)
+                written = (
+                    written * weight.to(OPERAND)[None, :]
+                    if PACKED
+                    else (written.to(real) * weight[None, :]).to(OPERAND)
+                )
             state = dot(written, writer, state * decay[None, :], PRECISION)
         else:
             written = value
             if not KEYED:
                 weight = tl.load(table + (READ if REVERSE else WRITE) * CHUNK + steps).to(real)
-                written = (written.to(real) * weight[:, None]).to(OPERAND)
+                written = (
+                    written * weight.to(OPERAND)[:, None]
+                    if PACKED
+                    else (written.to(real) * weight[:, None]).to(OPERAND)
+                )
             state = dot(tl.trans(writer), written, state * decay[:, None], PRECISION)
         if SUMMARISE:
             total_decay *= decay

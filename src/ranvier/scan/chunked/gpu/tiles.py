@@ -63,7 +63,7 @@ def store(tensor, value, batch, start, head, steps, columns, count, width):
 @triton.jit
 def square(pairs, index, steps):
     """The `index`th of a run of CHUNK x CHUNK matrices."""
-    return pairs + index.to(tl.int64) * (CHUNK * CHUNK) + (steps[:, None] * CHUNK + steps[None, :])
+    return pairs + tl.cast(index, tl.int64) * (CHUNK * CHUNK) + (steps[:, None] * CHUNK + steps[None, :])
 
 
 @triton.jit
@@ -88,26 +88,8 @@ def dot(left, right, total, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def through_states(
-    values, grads, states, state_grads, index, batch, start, head, steps, keys, left,
-    D: tl.constexpr, N: tl.constexpr, PRECISION: tl.constexpr, TILE_D: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    """The sums over a head's channels that the gradients of queries, keys and gates start from.
-
-    They are grads @ values.T, grads @ state, values @ state_grad, and state * state_grad with its tiles added up.
-    """
-    operand: tl.constexpr = states.dtype.element_ty
-    real: tl.constexpr = tl.float64 if operand == tl.float64 else tl.float32
-    matches, crossing = tl.zeros((CHUNK, CHUNK), real), tl.zeros((TILE_D, keys.shape[0]), real)
-    read, written = tl.zeros((CHUNK, keys.shape[0]), real), tl.zeros((CHUNK, keys.shape[0]), real)
-    for first in tl.range(0, D, TILE_D, num_stages=STAGES):
-        channels = (first + tl.arange(0, TILE_D)).to(steps.dtype)
-        value = load(values, batch, start, head, steps, channels, left, D).to(operand)
-        grad = load(grads, batch, start, head, steps, channels, left, D).to(operand)
-        state = load_state(states, index, channels, keys, D, N)
-        state_grad = load_state(state_grads, index, channels, keys, D, N)
-        matches = dot(grad, tl.trans(value), matches, PRECISION)
-        read = dot(grad, state, read, PRECISION)
-        written = dot(value, state_grad, written, PRECISION)
-        crossing += state.to(real) * state_grad.to(real)
-    return matches, read, written, crossing
+def prefetch(tensor, batch, start, head, steps, first, count, WIDTH: tl.constexpr):
+    """Ask for rows of a tile to be brought to the L2 cache. NVIDIA only."""
+    columns = first + tl.arange(0, 2) * (WIDTH // 2)
+    pointers = tile(tensor, batch, start, head, tl.minimum(steps, count - 1), columns)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
