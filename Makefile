@@ -5,7 +5,7 @@ JOBS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test lint dist
+.PHONY: run test lint docs dist
 
 run: .venv/.run
 	$(BIN)/ranvier classify $(ARGS)
@@ -17,6 +17,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.run
+	$(BIN)/python docs/make_api.py
 
 dist: .venv/.dev
 	$(BIN)/python -m build

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from docs import make_api
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -38,3 +40,12 @@ def test_links_lead_to_files(page):
 def test_readme_lists_every_page():
     listed = LINK.findall((ROOT / "README.md").read_text(encoding="utf-8"))
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in listed] == []
+
+
+def test_every_public_name_has_a_docstring():
+    entries = [entry for _, found in make_api.documented() for entry in found]
+    assert [name for name, thing in entries if not make_api.docstring(thing)] == []
+
+
+def test_the_api_reference_is_current():
+    assert make_api.PAGE.read_text(encoding="utf-8") == make_api.render(), "run `make docs`"
