@@ -1,7 +1,8 @@
 """The recurrent time loop on the CPU.
 
-A task takes some rows through every step. The product with the weights is summed in registers, four rows by four
-vectors at a time, and the step is applied before it leaves the first-level cache.
+A task takes some rows through every step. The product with the weights is summed in registers, a panel of columns
+at a time, and the step is applied before it leaves the first-level cache. Forward reads only the weights of the
+neurons that fired, unless many did.
 """
 
 from typing import Any
@@ -13,38 +14,24 @@ from ranvier.runtime import cpu
 from ranvier.runtime.maths import staged, xp
 from ranvier.runtime.strides import ceil_div
 from ranvier.spiking.engine.runs import divide
+from ranvier.spiking.recurrent.products import (
+    DENSE_ABOVE,
+    PANEL,
+    ROWS,
+    list_nonzero,
+    multiply,
+    multiply_listed,
+    weight_product,
+)
+
+__all__ = ["backward", "forward", "weight_product"]
 
 # Set by each launch.
 STEP: Any = None
-STATES = PARAMETERS = 0
+VISIT: Any = None
+BACKWARD, STATES, PARAMETERS = False, 0, 0
 
-ROWS, VECTORS = 4, 4
-PANEL = VECTORS * cpu.LANES
 _MOST_ROWS = 32
-
-
-@staged
-def _zeros():
-    return [xp.full(0.0) for _ in range(ROWS * VECTORS)]
-
-
-@staged
-def _add_outer_product(sums, left, width, weights):
-    right = [xp.load(weights + j * xp.LANES) for j in range(VECTORS)]
-    return [xp.fma(left[i * width], right[j], sums[i * VECTORS + j]) for i in range(ROWS) for j in range(VECTORS)]
-
-
-@staged
-def _spill(sums, products):
-    for index, vector in enumerate(sums):
-        xp.store(products + index * xp.LANES, vector)
-
-
-def _multiply(left, width, neurons, panel, products):
-    sums = _zeros()
-    for k in range(neurons):
-        sums = _add_outer_product(sums, left + k, width, panel + k * PANEL)
-    _spill(sums, products)
 
 
 @staged
@@ -114,11 +101,7 @@ def _retreat(operands, t, row, column, rows, neurons, feedback):
     return dx
 
 
-BACKWARD = False
-VISIT: Any = None
-
-
-def _kernel(task, steps, rows, neurons, share, width, panels, operands, scratch):
+def _kernel(task, steps, rows, neurons, share, width, panels, most_listed, operands, scratch, lists):
     """`fed` holds what this step's product reads, and `feeding` what the next one will."""
     first = task * share
     own = min(share, rows - first)
@@ -127,9 +110,19 @@ def _kernel(task, steps, rows, neurons, share, width, panels, operands, scratch)
         xp.store(fed + offset, xp.full(0.0))
     for done in range(steps):
         t = steps - 1 - done if BACKWARD else done
+        listed = 0
+        if not BACKWARD:
+            for row in range(own):
+                listed += list_nonzero(fed + row * width, neurons, lists + row * width)
         for start in range(0, neurons, PANEL):
+            panel = panels + start * neurons
             for group in range(0, own, ROWS):
-                _multiply(fed + group * width, width, neurons, panels + start * neurons, products)
+                if BACKWARD or listed > own * most_listed:
+                    multiply(fed + group * width, width, neurons, panel, products)
+                else:
+                    for row in range(group, min(group + ROWS, own)):
+                        into = products + (row - group) * PANEL
+                        multiply_listed(fed + row * width, 1, lists + row * width, panel, into)
                 for row in range(group, min(group + ROWS, own)):
                     for column in range(start, min(start + PANEL, neurons), xp.LANES):
                         feedback = xp.load(products + ((row - group) * PANEL + column - start))
@@ -147,11 +140,14 @@ def _launch(step: Any, matrix: Tensor, shape: torch.Size, operands: tuple[Any, .
     tasks = threads * ceil_div(rows, threads * _MOST_ROWS)
     share = ROWS * ceil_div(rows, tasks * ROWS)
     width = padded + cpu.LANES  # rows a power of two apart would share cache sets
+    # A NaN among the weights must show even where no spike reads it.
+    most_listed = int(DENSE_ABOVE * neurons) if panels.sum().isfinite() else -1
     cpu.launch(
         _kernel,
         ceil_div(rows, share),
-        *(steps, rows, neurons, share, width, panels.contiguous(), operands),
+        *(steps, rows, neurons, share, width, panels.contiguous(), most_listed, operands),
         cpu.Scratch(ROWS * PANEL + 2 * share * width, matrix.dtype),
+        cpu.Scratch(share * width, torch.int32),
         dtype=matrix.dtype,
         parallel=parallel,
         contract=False,

@@ -232,3 +232,7 @@ def backward(
         STEP_BACK=gpu.lower(step_back, DIVIDE=_divide),
         **constants,
     )
+
+
+def weight_product(grads: Tensor, spikes: Tensor, out: Tensor) -> None:
+    torch.mm(grads.T, spikes.to(out.dtype), out=out)

@@ -135,20 +135,20 @@ def recurrent_backward(
         if wants_previous:
             torch.mm(drive_grad[0], weight, out=previous_grad)
         if wants_weight:
-            _weight_gradient(drive_grad, spikes, previous, weight_grad, rows_first)
+            _weight_gradient(drive_grad, spikes, previous, weight_grad, rows_first, backend)
     value_grads[: program.states] = carried[0]
     return results
 
 
 def _weight_gradient(
-    drive_grad: Tensor, spikes: Tensor, previous: Tensor | None, out: Tensor, rows_first: bool
+    drive_grad: Tensor, spikes: Tensor, previous: Tensor | None, out: Tensor, rows_first: bool, backend: str
 ) -> None:
     """One product over all steps. In memory, each gradient lies a fixed number of rows after its spikes."""
     later, earlier = ((t.transpose(0, 1) if rows_first else t).flatten(0, 1) for t in (drive_grad, spikes))
     shift = 1 if rows_first else spikes.shape[1]
     opening = drive_grad[0].clone()
     drive_grad[0] = 0.0
-    torch.mm(later[shift:].T, earlier[:-shift].to(out.dtype), out=out)
+    backends.kernels(__package__, backend).weight_product(later[shift:], earlier[:-shift], out)
     drive_grad[0] = opening
     if previous is not None:
         out.addmm_(opening.T, previous)
