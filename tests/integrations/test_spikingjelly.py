@@ -17,6 +17,11 @@ NODES = {
     "IF soft": lambda: nodes.IFNode(v_reset=None, surrogate_function=surrogate.SoftSign(3.0)),
     "PLIF": lambda: nodes.ParametricLIFNode(3.0, v_reset=-0.2, surrogate_function=surrogate.PiecewiseExp(2.0)),
     "PLIF soft": lambda: nodes.ParametricLIFNode(2.0, False, 1.0, None, surrogate.SuperSpike(2.0), store_v_seq=True),
+    "QIF": lambda: nodes.QIFNode(4.0, a0=0.3, store_v_seq=True),
+    "EIF": lambda: nodes.EIFNode(3.0, 0.7, detach_reset=True),
+    "Izhikevich": lambda: nodes.IzhikevichNode(4.0, a0=0.3, w_rest=0.1, a=0.2, b=0.3),
+    "KLIF": lambda: nodes.KLIFNode(True, v_reset=-0.1),
+    "KLIF soft": lambda: nodes.KLIFNode(True, decay_input=False, v_reset=None, store_v_seq=True),
 }
 
 
@@ -40,8 +45,9 @@ def test_each_node_trains_alike_with_state_carried_over_calls(backend, name):
 
 
 @pytest.mark.backends("numba", "cuda")
-def test_the_kernels_train_alike(backend):
-    check_training("PLIF", backend.device)
+@pytest.mark.parametrize("name", ["PLIF", "Izhikevich"])
+def test_the_kernels_train_alike(backend, name):
+    check_training(name, backend.device)
 
 
 @pytest.mark.backends("reference")
@@ -60,7 +66,7 @@ def test_a_later_change_to_single_steps_goes_on_from_the_same_state(backend):
         (lambda: nodes.LIFNode(), "step_mode='m'"),
         (lambda: nodes.LIFNode(surrogate_function=surrogate.S2NN(), step_mode="m"), "S2NN"),
         (lambda: nodes.IFNode(surrogate_function=surrogate.ATan(spiking=False), step_mode="m"), "spiking=False"),
-        (lambda: nodes.KLIFNode(step_mode="m"), "no fused form"),
+        (lambda: nodes.CUBALIFNode(), "no fused form"),
     ],
 )
 def test_settings_that_cannot_be_matched_are_left(make, reason):

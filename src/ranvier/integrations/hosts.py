@@ -34,7 +34,10 @@ HOSTS = {
         {"StatefulLayer": _NO_FUSED_FORM},
     ),
     "spikingjelly": Host(
-        "2.0", "2.1", _in("spikingjelly", "IFNode LIFNode ParametricLIFNode"), {"BaseNode": _NO_FUSED_FORM}
+        "2.0",
+        "2.1",
+        _in("spikingjelly", "IFNode LIFNode ParametricLIFNode QIFNode EIFNode IzhikevichNode KLIFNode"),
+        {"BaseNode": _NO_FUSED_FORM},
     ),
     "transformers": Host(
         "5.17",

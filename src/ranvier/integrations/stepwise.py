@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ranvier.integrations.hosts import package_of, version_obstacle
@@ -85,17 +84,15 @@ def from_norse(layer: nn.Module, **options: Any) -> LIF:
 class NorseLIF(LIF):
     """A `LIF` that holds norse's constants, so that training them takes the same steps as it does there."""
 
-    def __init__(self, constants: dict[str, Tensor | None], dt: float, **options: Any) -> None:
+    def __init__(self, constants: dict[str, Any], dt: float, **options: Any) -> None:
         super().__init__(1.0, max_spikes=1, strict=True, train_taus=False, **options)
         self.dt = dt
         for name, value in constants.items():
-            # norse leaves fixed scalars on the CPU, and so can we as numbers.
-            fixed = isinstance(value, Tensor) and value.ndim == 0 and not isinstance(value, nn.Parameter)
-            _refuse(
-                torch.is_tensor(value) and value.requires_grad and not isinstance(value, nn.Parameter),
-                f"a {name} that requires a gradient but is no nn.Parameter",
-            )
-            hold(self, name, float(value) if fixed else value)
+            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+                _refuse(value.requires_grad, f"a {name} that requires a gradient but is no nn.Parameter")
+                # norse leaves fixed scalars on the CPU beside a GPU input, which only numbers may do here.
+                value = value.item() if value.ndim == 0 else value
+            hold(self, name, value)
 
     def neuron_arguments(self: Any) -> dict[str, Any]:
         leak = self.dt * self.tau_mem_inv

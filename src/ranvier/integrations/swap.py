@@ -111,7 +111,8 @@ def _fused_class(layer: nn.Module, kind: type[nn.Module], module: str) -> type |
         return f"it is a subclass or a variant of {kind.__name__}, and may compute something else"
     if any(inspect.isfunction(getattr(kind, name, None)) for name in vars(layer)):
         return "one of its methods has been replaced"
-    methods = [member for _, member in inspect.getmembers(kind, inspect.isfunction)]
-    if any(package_of(inspect.unwrap(method)) not in (package_of(kind), "torch") for method in methods):
+    package = package_of(kind)
+    members = [member for base in kind.__mro__ if package_of(base) == package for member in vars(base).values()]
+    if any(inspect.isfunction(member) and package_of(inspect.unwrap(member)) != package for member in members):
         return "its class has been patched by another library"
     return fused.obstacle(layer) or fused
