@@ -1,4 +1,5 @@
 import copy
+import importlib
 import math
 import pickle
 from types import SimpleNamespace
@@ -159,6 +160,17 @@ def test_a_surrogate_that_cannot_be_traced(backend, recurrent):
         expected = results_and_gradients(neuron, "cpu", arguments | {"surrogate": surrogates.fast_sigmoid(1.0)})
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs)
+
+
+@pytest.mark.backends("numba", "cuda")
+def test_annealing_a_surrogate_takes_effect_and_compiles_nothing(backend):
+    runtime = importlib.import_module("ranvier.runtime.gpu" if backend.name == "triton" else "ranvier.runtime.cpu")
+    x, built = uniform(5, 16, dtype=torch.float32), []
+    for k in (3.0, 4.5):
+        assert_matches_reference(backend, neuron, x=x, surrogate=lambda h, theta, k=k: (-k * abs(h - theta)).exp())
+        assert_matches_reference(backend, lambda x, k=k: resonate_and_fire(x, surrogate=surrogates.atan(k)), x=x)
+        built.append(runtime.variant_count())
+    assert built[0] == built[1]
 
 
 @TRACED

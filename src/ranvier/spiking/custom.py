@@ -24,7 +24,7 @@ _STEADY_PACKAGES = ("torch", "math", "numpy", "ranvier")
 def spike(
     h: Any,
     threshold: Any = 1.0,
-    surrogate: Callable[..., Any] = _DEFAULT_SURROGATE,
+    surrogate: surrogates.Slope = _DEFAULT_SURROGATE,
     *,
     max_spikes: int | None = 1,
     strict: bool = False,
@@ -35,8 +35,8 @@ def spike(
     """
     arguments.firing(threshold, max_spikes, surrogate)
     if isinstance(h, Symbol):
-        theta = h.graph.number(threshold)
-        return dynamics.reported(dynamics.fire(h, theta, surrogate, max_spikes, strict), h, theta)
+        symbol = h.graph.number(threshold)
+        return dynamics.reported(dynamics.fire(h, symbol, surrogate, max_spikes, strict), h, symbol)
     theta = threshold if isinstance(threshold, Tensor) else h.new_full((), threshold)
     return reference.reported(reference.fire(h, theta, surrogate, max_spikes, strict), h, theta)
 
@@ -122,10 +122,15 @@ class FusedStep:
             if isinstance(value, float | Tensor | int | Real) and not isinstance(value, bool):
                 traced.append(name)
                 values.append(arguments.operand(name, value, x, shape))
+            elif isinstance(value, surrogates.Surrogate):
+                # Its arguments are parameters too, so that annealing them compiles nothing.
+                traced += [name] * len(value.arguments)
+                values += value.arguments
+                fixed += (name, value.function)
             else:
                 fixed += (name, value)
         lengths = None if lengths is None else arguments.lengths(lengths, x, shape, x.shape[time_dim])
-        form = (self.step, len(inputs), len(self.states), tuple(traced), *fixed)
+        form: Any = (self.step, len(inputs), len(self.states), tuple(traced), *fixed)
         dtype, backend = checks.working_dtype(*inputs, *values), backends.choose(x)
         text = "" if backend == "reference" else _program(*form)
         call = Call(text, len(inputs), time_dim, dtype, x.dtype, return_state, backend)
@@ -146,10 +151,13 @@ class FusedStep:
 
 
 def _by_position(step: Callable[..., Any], _: int, states: int, traced: tuple[str, ...], *fixed: Any) -> Any:
-    """`step` in the engine's form. `fixed` holds names and values in turn."""
+    """`step` in the engine's form. `fixed` holds names and values in turn; a name also in `traced` is a surrogate's."""
 
     def advance(inputs: Any, state: Any, parameters: Any) -> Any:
-        keywords = dict(zip((*traced, *fixed[::2]), (*parameters, *fixed[1::2]), strict=True))
+        keywords = dict(zip(traced, parameters, strict=True))
+        for name, value in zip(fixed[::2], fixed[1::2], strict=True):
+            own = tuple(parameter for key, parameter in zip(traced, parameters, strict=True) if key == name)
+            keywords[name] = surrogates.Surrogate(value, own) if own else value
         results = step(*inputs, *state, **keywords)
         results = results if isinstance(results, tuple | list) else (results,)
         if len(results) <= states or any(result is None for result in results):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranvier.runtime.trace import trace, where, with_slope
+from ranvier.runtime.trace import Graph, trace, where, with_slope
 from ranvier.spiking.engine.ops import Call
-from ranvier.spiking.surrogates import Surrogate
+from ranvier.spiking.surrogates import Slope, Surrogate
 from ranvier.spiking.types import Design
 
 
@@ -89,7 +89,7 @@ def response_step(design: Design, u: Any, state: Mapping[str, Any], p: Mapping[s
 def run(
     step: Callable[..., Any],
     design: Design,
-    surrogate: Callable[..., Any],
+    surrogate: Slope,
     loop: Callable[..., tuple[Tensor, ...]],
     call: Call,
     lengths: Tensor | None,
@@ -98,7 +98,10 @@ def run(
 ) -> tuple[Tensor, ...]:
     """Trace `step` with its surrogate and hand it to `loop`, which is called as `engine.ops.run` is."""
     function, arguments = surrogate if isinstance(surrogate, Surrogate) else (surrogate, ())
-    text = program(step, function, len(arguments), *design)
+    if arguments:
+        text = program(step, function, len(arguments), *design)
+    else:
+        text, arguments = _program_with_callable(step, function, *design)
     if text:
         return loop(Call(text, *call[1:]), lengths, x, *values, *arguments)
     # The surrogate cannot be traced. A first pass finds the potentials, and the second reads their slopes as an input.
@@ -118,6 +121,7 @@ def run(
     return loop(Call(program(step, None, 0, *design), 2, *call[2:]), lengths, x, slopes, *values)
 
 
+@lru_cache(maxsize=1024)
 def _record(step: Callable[..., Any], design: Design, surrogate: Any, surrogate_arguments: int) -> str:
     """Trace a step whose parameters are the design's, then the surrogate's. With none, the slope is a second input."""
     named = len(design.parameters)
@@ -134,16 +138,34 @@ def _record(step: Callable[..., Any], design: Design, surrogate: Any, surrogate_
     return trace(by_position, 1 + (surrogate is None), len(design.states), named + surrogate_arguments)
 
 
-_record_once = lru_cache(maxsize=1024)(_record)
+@torch.compiler.assume_constant_result
+def program(step: Callable[..., Any], surrogate: Any, surrogate_arguments: int, *design: Any) -> str:
+    return _record(step, Design(*design), surrogate, surrogate_arguments)
 
 
 @torch.compiler.assume_constant_result
-def program(step: Callable[..., Any], surrogate: Any, surrogate_arguments: int, *design: Any) -> str:
-    """The traced step, or "" if the surrogate cannot be traced."""
-    if surrogate is None or surrogate_arguments:
-        return _record_once(step, Design(*design), surrogate, surrogate_arguments)
+def _program_with_callable(step: Callable[..., Any], surrogate: Any, *design: Any) -> tuple[str, tuple[float, ...]]:
+    """The traced step ("" if the surrogate cannot be traced) and the numbers that the surrogate read.
+
+    Those may change between calls, so it is traced each time, and they reach the kernel as arguments.
+    """
+    graph = Graph()
     try:
-        # A user's own callable may read values that change between calls, so it is traced each time.
-        return _record(step, Design(*design), surrogate, 0)
+        result = graph.number(surrogate(*graph.leaves("input", 2)))
     except Exception:  # it will be called on tensors instead, where a real fault raises again
-        return ""
+        return "", ()
+    numbers = tuple(node[1] for node in graph.nodes if node[0] == "constant")
+    outline = tuple(node[:1] if node[0] == "constant" else node for node in graph.nodes)
+    return _record(step, Design(*design), _replay(outline, result.index), len(numbers)), numbers
+
+
+@lru_cache(maxsize=1024)
+def _replay(outline: tuple[tuple[Any, ...], ...], result: int) -> Callable[..., Any]:
+    def slope(h: Any, theta: Any, *numbers: Any) -> Any:
+        symbols, remaining = [h, theta], iter(numbers)
+        for name, *operands in outline[2:]:
+            indices = [symbols[operand].index for operand in operands]
+            symbols.append(next(remaining) if name == "constant" else h.graph.add(name, *indices))
+        return symbols[result]
+
+    return slope

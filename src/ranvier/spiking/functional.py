@@ -1,6 +1,6 @@
 """The general neuron: checks and shapes its arguments, then runs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -43,7 +43,7 @@ def neuron(
     detach_threshold: bool = False,
     refractory_steps: int = 0,
     recurrent: Tensor | None = None,
-    surrogate: Callable[..., Any] = _DEFAULT_SURROGATE,
+    surrogate: surrogates.Slope = _DEFAULT_SURROGATE,
     state: State | None = None,
     lengths: Tensor | None = None,
     time_dim: int = 0,
@@ -210,7 +210,7 @@ def _run_reference(
     call: Call,
     x: Tensor,
     values: Sequence[Parameter],
-    surrogate: Callable[..., Any],
+    surrogate: Any,
     lengths: Tensor | None,
     recurrent: Tensor | None,
     previous: Parameter | None,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ranvier.spiking.engine.ops import Call
+from ranvier.spiking.surrogates import Slope
 from ranvier.spiking.types import Design
 
 
@@ -32,7 +33,7 @@ class WithSlope(torch.autograd.Function):
 def fire(
     h: Tensor,
     theta: Tensor,
-    surrogate: Callable[..., Tensor],
+    surrogate: Slope,
     max_spikes: int | None,
     strict: bool = False,
     detach_threshold: bool = False,
@@ -50,7 +51,7 @@ def reported(spikes: Tensor, h: Tensor, theta: Tensor, undefined: float | None =
 
 
 def step(
-    design: Design, x: Tensor, old: Mapping[str, Tensor], p: Mapping[str, Tensor], surrogate: Callable[..., Tensor]
+    design: Design, x: Tensor, old: Mapping[str, Tensor], p: Mapping[str, Tensor], surrogate: Slope
 ) -> dict[str, Tensor]:
     new, floor = {}, p.get("floor")
     current = x

@@ -24,6 +24,10 @@ class Surrogate(NamedTuple):
         return f"{self.function.__name__.lstrip('_')}({', '.join(map(str, self.arguments))})"
 
 
+#: What a `surrogate` argument takes: one of those below, or any element-wise function of `(h, theta)`.
+Slope = Surrogate | Callable[..., Any]
+
+
 def _make(function: Callable[..., Any], positive: tuple[str, ...], **arguments: float) -> Surrogate:
     for name, value in arguments.items():
         if not isinstance(value, int | float):

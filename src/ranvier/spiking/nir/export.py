@@ -169,7 +169,7 @@ def _node(module: nn.Module, shape: Shape, dt: float) -> Any:
             return nir.Linear(weight) if module.bias is None else nir.Affine(weight, _array(module.bias))
         case nn.Conv1d() | nn.Conv2d() if module.padding_mode == "zeros":
             bias = module.weight.new_zeros(module.out_channels) if module.bias is None else module.bias
-            sizes = [shape[1:], module.stride, module.padding, module.dilation]
+            sizes: list[Any] = [shape[1:], module.stride, module.padding, module.dilation]
             if isinstance(module, nn.Conv1d):
                 sizes = [size if isinstance(size, str) else size[0] for size in sizes]
             kind = nir.Conv1d if isinstance(module, nn.Conv1d) else nir.Conv2d

@@ -127,7 +127,7 @@ def _module(node: Any, loop: Any, dt: float) -> nn.Module:
         case nir.Linear() | nir.Affine():
             if node.weight.ndim != 2:
                 raise ValueError(f"its weight must be a matrix, got shape {node.weight.shape}")
-            return _with_weights(nn.Linear(*node.weight.shape[::-1], device="meta"), node)
+            return _with_weights(nn.Linear(node.weight.shape[1], len(node.weight), device="meta"), node)
         case nir.Conv1d() | nir.Conv2d():
             outputs, inputs, *window = node.weight.shape
             options = {name: _sizes(getattr(node, name)) for name in ("stride", "padding", "dilation", "groups")}
@@ -136,8 +136,8 @@ def _module(node: Any, loop: Any, dt: float) -> nn.Module:
             return EachStep(_with_weights(convolution, node))
         case nir.AvgPool2d() | nir.SumPool2d():
             divisor = 1 if isinstance(node, nir.SumPool2d) else None
-            sizes = (_sizes(getattr(node, name)) for name in ("kernel_size", "stride", "padding"))
-            return EachStep(nn.AvgPool2d(*sizes, divisor_override=divisor))
+            sizes = {name: _sizes(getattr(node, name)) for name in ("kernel_size", "stride", "padding")}
+            return EachStep(nn.AvgPool2d(**sizes, divisor_override=divisor))
         case nir.Flatten():
             return nn.Flatten(*(int(axis) + 2 * int(axis >= 0) for axis in (node.start_dim, node.end_dim)))
         case nir.Scale():
@@ -187,7 +187,7 @@ def _synapse(node: Any, dt: float) -> tuple[Tensor, Tensor]:
 
 
 def _firing(node: Any, loop: Any, dt: float) -> nn.Module:
-    options = _membrane(node, dt) | {"max_spikes": 1, "strict": True, "reset": "value"}
+    options: dict[str, Any] = _membrane(node, dt) | {"max_spikes": 1, "strict": True, "reset": "value"}
     # Potentials are counted from rest, where the neurons start.
     options |= {
         "spike_threshold": _tensor(node.v_threshold) - _rest(node),

@@ -4,6 +4,7 @@ Programs on the grid's first axis take different rows and never meet. Those on i
 the neurons; they are all resident (the launch is cooperative) and wait for each other once a step.
 """
 
+# mypy: disable-error-code="assignment"
 from typing import Any, NamedTuple
 
 import torch

@@ -1,6 +1,5 @@
 """The spike-response form of a neuron, and the filters that shape its input."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -59,7 +58,7 @@ def spike_response(
     subtract: Parameter | None = None,
     floor: Parameter | None = None,
     max_spikes: int | None = None,
-    surrogate: Callable[..., Any] = _DEFAULT_SURROGATE,
+    surrogate: surrogates.Slope = _DEFAULT_SURROGATE,
     time_dim: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Fire on a potential `u` that is already filtered, adding to it only the response to the neuron's own spikes.

@@ -3,6 +3,7 @@
 A thread keeps the sums of one chunk of steps in registers, and reads each earlier chunk once to add to all of them.
 """
 
+# mypy: disable-error-code="assignment"
 from functools import lru_cache
 from typing import Any
 

@@ -1,11 +1,12 @@
 """The spike-response form and filtering in plain PyTorch. Time is the first axis."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from ranvier.spiking.reference import fire, reported
+from ranvier.spiking.surrogates import Slope
 
 
 def psp(x: Tensor, kernel: Tensor) -> Tensor:
@@ -19,7 +20,7 @@ def spike_response(
     u: Tensor,
     refractory: Tensor | None,
     p: Mapping[str, Tensor],
-    surrogate: Callable[..., Tensor],
+    surrogate: Slope,
     max_spikes: int | None,
 ) -> tuple[Tensor, Tensor]:
     theta, correction = p["threshold"], u.new_zeros(())
