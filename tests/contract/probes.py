@@ -5,6 +5,8 @@ import sys
 
 import torch
 
+TRITON_LAUNCH = "ranvier.runtime.gpu.Launch.__call__"
+
 
 @contextlib.contextmanager
 def functions_run():
@@ -14,7 +16,7 @@ def functions_run():
     def record(frame, event, _):
         module = frame.f_globals.get("__name__") or ""
         if event == "call" and module.startswith("ranvier.") and frame.f_code.co_name != "<module>":
-            names.add(f"{module}.{frame.f_code.co_name}")
+            names.add(f"{module}.{frame.f_code.co_qualname}")
 
     previous = sys.getprofile()
     with torch.autograd.set_multithreading_enabled(False):

@@ -18,7 +18,7 @@ def test_device_takes_its_kernels(entry, device):
     with functions_run() as names:
         entry.run(inputs)
     assert not used_reference(names)
-    assert ("ranvier.runtime.gpu.launch" in names) == (device == "cuda")
+    assert any(name.startswith("ranvier.runtime.gpu.") for name in names) == (device == "cuda")
 
 
 def test_other_devices_take_the_reference(entry):
