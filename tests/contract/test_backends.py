@@ -4,7 +4,7 @@ import pytest
 
 import ranvier
 from tests.contract.entry import as_tuple, gradients
-from tests.contract.probes import functions_run
+from tests.contract.probes import TRITON_LAUNCH, functions_run
 
 
 def used_reference(names):
@@ -18,7 +18,7 @@ def test_device_takes_its_kernels(entry, device):
     with functions_run() as names:
         entry.run(inputs)
     assert not used_reference(names)
-    assert any(name.startswith("ranvier.runtime.gpu.") for name in names) == (device == "cuda")
+    assert (TRITON_LAUNCH in names) == (device == "cuda")
 
 
 def test_other_devices_take_the_reference(entry):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.contract.probes import functions_run
+from tests.contract.probes import TRITON_LAUNCH, functions_run
 
 INDEX_TYPES = (torch.int32, torch.int64)
 
@@ -19,7 +19,7 @@ def test_refusals(entry, backend):
         spoiled = inputs | spoil(inputs)
         with functions_run() as names, pytest.raises((ValueError, TypeError), match=pattern):
             entry.call(**spoiled)
-        assert "ranvier.runtime.gpu.launch" not in names
+        assert TRITON_LAUNCH not in names
 
 
 @pytest.mark.backends("cuda")

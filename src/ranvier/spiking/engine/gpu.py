@@ -4,6 +4,7 @@ A program owns a block of neurons, whose state stays in registers. It takes time
 its steps are unrolled, one tile is written. Backward replays a chunk from its checkpoint and then walks it back.
 """
 
+# mypy: disable-error-code="assignment"
 import math
 import operator
 from functools import lru_cache
@@ -21,7 +22,7 @@ from ranvier.spiking.engine.tiles import below, load_steps, load_values, offsets
 
 
 @triton.jit
-def _divide(numerator, denominator):
+def divide(numerator, denominator):
     if numerator.dtype == tl.float32:
         return tl.div_rn(numerator, denominator)
     else:
@@ -48,14 +49,14 @@ def _forward_kernel(
     neuron = tl.program_id(0).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     inside = below(neuron, neurons, 1 if TIME_LAST else RUN)
     zero = tl.zeros((BLOCK,), DTYPE)
-    xs, ys = seek(input_layouts, neuron), seek(output_layouts, neuron)
-    state = load_values(initial, initial_layouts, neuron, inside, zero)
-    values = load_values(parameters, parameter_layouts, neuron, inside, zero)
+    xs, ys = seek(input_layouts, neuron, "input"), seek(output_layouts, neuron, "output")
+    state = load_values(initial, initial_layouts, neuron, inside, zero, "initial")
+    values = load_values(parameters, parameter_layouts, neuron, inside, zero, "parameter")
     end = _end_of_time(lengths, length_layouts[0], neuron, inside, steps)
     final = state
     for first in tl.range(0, steps.to(INDEX), CHUNK, num_stages=STAGES):
         t = first + tl.arange(0, CHUNK).to(INDEX)
-        x = load_steps(inputs, xs, input_layouts, t, steps, inside, zero, RUN, TIME_LAST)
+        x = load_steps(inputs, xs, input_layouts, t, steps, inside, zero, RUN, TIME_LAST, "input")
         if checkpoints is not None:
             for i in tl.static_range(len(state)):
                 row = ((first // CHUNK - 1) * len(state) + i) * neurons
@@ -91,17 +92,17 @@ def _backward_kernel(
     for fold in tl.range(0, tl.cdiv(neurons, span) if FOLDED else 1, num_stages=1):
         neuron = column + fold * span
         inside = below(neuron, tl.minimum(neurons, (fold + 1) * span), 1 if TIME_LAST else RUN)
-        xs, dys = seek(input_layouts, neuron), seek(output_layouts, neuron)
-        dxs = seek(dense_layouts, neuron)
-        start = load_values(initial, initial_layouts, neuron, inside, zero)
-        values = load_values(parameters, parameter_layouts, neuron, inside, zero)
-        carried = load_values(final_grads, final_layouts, neuron, inside, zero)
+        xs, dys = seek(input_layouts, neuron, "input"), seek(output_layouts, neuron, "output")
+        dxs = seek(dense_layouts, neuron, "dense")
+        start = load_values(initial, initial_layouts, neuron, inside, zero, "initial")
+        values = load_values(parameters, parameter_layouts, neuron, inside, zero, "parameter")
+        carried = load_values(final_grads, final_layouts, neuron, inside, zero, "final")
         end = _end_of_time(lengths, length_layouts[0], neuron, inside, steps)
         for done in tl.range(0, chunks, num_stages=STAGES):
             chunk = chunks - 1 - done
             t = chunk * CHUNK + tl.arange(0, CHUNK)
-            x = load_steps(inputs, xs, input_layouts, t, steps, inside, zero, RUN, TIME_LAST)
-            dy = load_steps(output_grads, dys, output_layouts, t, steps, inside, zero, RUN, TIME_LAST)
+            x = load_steps(inputs, xs, input_layouts, t, steps, inside, zero, RUN, TIME_LAST, "input")
+            dy = load_steps(output_grads, dys, output_layouts, t, steps, inside, zero, RUN, TIME_LAST, "output")
             kept = ()
             for i in tl.static_range(len(start)):
                 kept += (
@@ -144,13 +145,14 @@ def _tiles(space: Space) -> Tiles:
     chunk = checkpoint_interval(space)
     if space.time_last:
         return Tiles(chunk, 1, 1 if chunk > 8 else 2, 3 if 4 < chunk < 32 else 1)
+    wide = 2 if space.long_step or space.neurons % 4 else 4
     if space.steps <= chunk <= 8 and space.neurons >= MANY_NEURONS:
-        return Tiles(chunk, 2 if space.long_step else 4, 16 // chunk, 1)
+        return Tiles(chunk, wide, 16 // chunk, 1)
     # Few neurons cannot hide the memory's latency among themselves: spread them thin, and read further ahead.
-    return Tiles(chunk, 2, 2, 3) if space.neurons >= MANY_NEURONS else Tiles(chunk, 1, 1, 4)
+    return Tiles(chunk, wide, 1, 2) if space.neurons >= 4 * MANY_NEURONS else Tiles(chunk, 1, 1, 4)
 
 
-def _layout(space: Space, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+def layout_of(space: Space, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     """A tensor's layout, as `tiles.offsets` reads it."""
     time_stride, neuron_strides = space.strides(shape, strides)
     sizes, (merged,) = merge_axes(space.sizes, [neuron_strides])
@@ -171,11 +173,13 @@ def _geometry(*groups: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _fixed_arguments(space: Space, geometry: tuple[Any, ...], itemsize: int, dtype: torch.dtype) -> dict[str, Any]:
-    layouts = tuple(tuple(_layout(space, *own) if own else () for own in group) for group in geometry)
+    layouts = tuple(tuple(layout_of(space, *own) if own else () for own in group) for group in geometry)
     tensors = [own for group in geometry for own in group if own]
     reach = max(space.steps * space.neurons, *(sum(map(operator.mul, *own)) for own in tensors))
     time_last = space.time_last
-    runs = [_aligned_run(space, _layout(space, *own), time_last) for own in tensors if len(own[0]) == len(space.shape)]
+    runs = [
+        _aligned_run(space, layout_of(space, *own), time_last) for own in tensors if len(own[0]) == len(space.shape)
+    ]
     tiles = _tiles(space)
     run = math.gcd(16 // itemsize, *runs)
     # An access wider than what a thread holds makes Triton exchange values between threads at every step,
@@ -204,17 +208,17 @@ def _fixed_arguments(space: Space, geometry: tuple[Any, ...], itemsize: int, dty
 def _forward_launch(step: Any, space: Space, *description: Any) -> gpu.Launch:
     fixed = _fixed_arguments(space, *description)
     grid = (ceil_div(space.neurons, fixed["BLOCK"]),)
-    return gpu.Launch(_forward_kernel, grid, STEP=gpu.lower(step, DIVIDE=_divide), **fixed)
+    return gpu.Launch(_forward_kernel, grid, STEP=gpu.lower(step, DIVIDE=divide), **fixed)
 
 
 @lru_cache(maxsize=1024)
 def _backward_launch(step: Any, step_back: Any, span: int, space: Space, *description: Any) -> gpu.Launch:
     fixed = _fixed_arguments(space, *description) | {"span": span, "FOLDED": span < space.neurons}
-    steps = {"STEP": gpu.lower(step, DIVIDE=_divide), "STEP_BACK": gpu.lower(step_back, DIVIDE=_divide)}
+    steps = {"STEP": gpu.lower(step, DIVIDE=divide), "STEP_BACK": gpu.lower(step_back, DIVIDE=divide)}
     return gpu.Launch(_backward_kernel, (ceil_div(span, fixed["BLOCK"]),), **steps, **fixed)
 
 
-def _exact(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
+def exact_floats(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
     """Triton passes a float as float32, so in float64 floats travel as tensors."""
     if dtype != torch.float64:
         return values
@@ -233,7 +237,7 @@ def forward(
     finals: tuple[Tensor, ...],
     checkpoints: Tensor | None,
 ) -> None:
-    values = _exact(values, inputs[0], dtype)
+    values = exact_floats(values, inputs[0], dtype)
     initial, parameters = values[:states], values[states:]
     geometry = _geometry(inputs, initial, parameters, (lengths,), outputs)
     launch = _forward_launch(step, space, geometry, inputs[0].element_size(), dtype)
@@ -268,7 +272,7 @@ def backward(
     The parameters are constant along the first `shared` axes of the space.
     """
     x, dtype = inputs[0], checkpoints.dtype
-    values = _exact(values, x, dtype)
+    values = exact_floats(values, x, dtype)
     initial, parameters = values[: len(state_grads)], values[len(state_grads) :]
     span = _span(space, shared, gpu.card(x)) if wanted else space.neurons
     partial = [checkpoints.new_empty(span) for _ in range(wanted)]

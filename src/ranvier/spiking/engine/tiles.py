@@ -2,24 +2,26 @@
 
 Elements lie side by side in aligned runs of RUN: along time if TIME_LAST, else along neurons. Triton itself sees
 only multiples of 16, so the runs that the host found are passed to it as hints.
+
+Triton gives one body to calls of a helper whose nested tuples flatten alike, even if they are split differently.
+Helpers that take several layouts therefore take a `GROUP` name, which differs between the calls in one kernel.
 """
 
+# mypy: disable-error-code="assignment"
 import triton
 import triton.language as tl
+
+from ranvier.runtime.tiles import offsets_of, stack, unstack
 
 
 @triton.jit
 def offsets(layout, neuron):
     """`layout` is (time stride, stride, size, stride, size, ..., stride), innermost axis first."""
-    total = tl.zeros_like(neuron)
-    for axis in tl.static_range(1, len(layout) - 1, 2):
-        total += neuron % layout[axis + 1] * layout[axis]
-        neuron = neuron // layout[axis + 1]
-    return total + neuron * layout[len(layout) - 1]
+    return offsets_of(layout[1:], neuron)
 
 
 @triton.jit
-def load_values(values, layouts, neuron, inside, zero):
+def load_values(values, layouts, neuron, inside, zero, GROUP: tl.constexpr):
     """One block for each of `values`: a tensor with no time axis, or a float, whose layout is empty."""
     blocks = ()
     for i in tl.static_range(len(values)):
@@ -31,7 +33,7 @@ def load_values(values, layouts, neuron, inside, zero):
 
 
 @triton.jit
-def seek(layouts, neuron):
+def seek(layouts, neuron, GROUP: tl.constexpr):
     """Each sequence's offsets of the neurons' first step."""
     origins = ()
     for i in tl.static_range(len(layouts)):
@@ -55,12 +57,14 @@ def _tile(origin, time_stride, t, end, inside, RUN: tl.constexpr, TIME_LAST: tl.
 
 
 @triton.jit
-def load_steps(tensors, origins, layouts, t, end, inside, zero, RUN: tl.constexpr, TIME_LAST: tl.constexpr):
+def load_steps(
+    tensors, origins, layouts, t, end, inside, zero, RUN: tl.constexpr, TIME_LAST: tl.constexpr, GROUP: tl.constexpr
+):
     """For each step in `t`, a tuple with a block of each sequence. Steps from `end` on are undefined."""
     columns = ()
     for i in tl.static_range(len(tensors)):
         offset, mask = _tile(origins[i], layouts[i][0], t, end, inside, RUN, TIME_LAST)
-        columns += (_unstack(tl.load(tensors[i] + offset, mask)),)
+        columns += (unstack(tl.load(tensors[i] + offset, mask)),)
     steps = ()
     for k in tl.static_range(t.shape[0]):
         step = ()
@@ -78,40 +82,7 @@ def store_steps(tensors, origins, layouts, t, end, inside, steps, RUN: tl.conste
         for k in tl.static_range(len(steps)):
             columns += (steps[k][i],)
         offset, mask = _tile(origins[i], layouts[i][0], t, end, inside, RUN, TIME_LAST)
-        tl.store(tensors[i] + offset, _stack(columns), mask)
-
-
-@triton.constexpr_function
-def _log2(size):
-    return size.bit_length() - 1
-
-
-@triton.jit
-def _unstack(tile):
-    """The columns of `tile`. After each halving, part j holds the columns that leave remainder j."""
-    parts = (tile,)
-    for level in tl.static_range(1, _log2(tile.shape[1]) + 1):
-        evens, odds = (), ()
-        for j in tl.static_range(len(parts)):
-            even, odd = tl.split(tl.reshape(parts[j], (tile.shape[0], tile.shape[1] >> level, 2)))
-            evens += (even,)
-            odds += (odd,)
-        parts = evens + odds
-    columns = ()
-    for j in tl.static_range(len(parts)):
-        columns += (tl.reshape(parts[j], (tile.shape[0],)),)
-    return columns
-
-
-@triton.jit
-def _stack(columns):
-    parts = columns
-    for level in tl.static_range(1, _log2(len(columns)) + 1):
-        joined = ()
-        for j in tl.static_range(len(parts) // 2):
-            joined += (tl.reshape(tl.join(parts[j], parts[j + len(parts) // 2]), (columns[0].shape[0], 1 << level)),)
-        parts = joined
-    return parts[0]
+        tl.store(tensors[i] + offset, stack(columns), mask)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div, next_power_of_two
-from ranvier.spiking.engine.gpu import _divide
+from ranvier.spiking.engine.gpu import divide
 from ranvier.spiking.engine.tiles import repeat, select
 
 
@@ -159,10 +159,10 @@ class Tiles(NamedTuple):
 
 
 def _tiles(rows: int, neurons: int, dtype: torch.dtype, card: gpu.Card) -> Tiles:
-    depth = min(64, max(16, next_power_of_two(neurons)))
+    depth = max(16, next_power_of_two(neurons))
     if rows * neurons > 1024 * card.processors and dtype == torch.float32:
         return Tiles(32, 64, min(depth, 32), 4, 3)
-    return Tiles(16, 16, depth, 4, 2)
+    return Tiles(16, 16, min(depth, 512 // dtype.itemsize), 8, 2)
 
 
 def _plan(parameters: Tensor, trail: Tensor) -> tuple[tuple[int, int], Tensor, dict[str, Any]]:
@@ -206,7 +206,7 @@ def forward(
         grid,
         *(inputs, parameters, matrix.contiguous(), opening, lengths, outputs, trail, drive, counters),
         *(tuple(x.stride() for x in inputs), *outputs[0].stride()[:2], *inputs[0].shape, len(trail)),
-        STEP=gpu.lower(step, DIVIDE=_divide),
+        STEP=gpu.lower(step, DIVIDE=divide),
         **constants,
     )
 
@@ -230,7 +230,7 @@ def backward(
         grid,
         *(inputs, parameters, matrix.contiguous(), lengths, trail, output_grads, carried, drive_grad, sums, counters),
         *(*strides, *drive_grad.stride()[:2], *drive_grad.shape),
-        STEP_BACK=gpu.lower(step_back, DIVIDE=_divide),
+        STEP_BACK=gpu.lower(step_back, DIVIDE=divide),
         **constants,
     )
 

@@ -14,17 +14,17 @@ from torch import Tensor
 
 from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div
-from ranvier.spiking.engine.gpu import _divide, _exact, _layout
+from ranvier.spiking.engine.gpu import divide, exact_floats, layout_of
 from ranvier.spiking.engine.space import Space
 from ranvier.spiking.engine.tiles import load_values, offsets, repeat, select
 
 _CHUNK, _WARPS = 16, 2
-_cached_layout = lru_cache(maxsize=1024)(_layout)
+_cached_layout = lru_cache(maxsize=1024)(layout_of)
 
 
 @triton.jit
-def _walks(tensors, layouts, neuron, steps, REVERSE: tl.constexpr):
-    """For each tensor, pointers to the first step visited and the stride to the next."""
+def _walks(tensors, layouts, neuron, steps, REVERSE: tl.constexpr, GROUP: tl.constexpr):
+    """For each tensor, pointers to the first step visited and the stride to the next. `GROUP` is as in `tiles`."""
     walks = ()
     for i in tl.static_range(len(tensors)):
         pointers, stride = tensors[i] + offsets(layouts[i], neuron), tl.cast(layouts[i][0], neuron.dtype)
@@ -86,12 +86,12 @@ def _convolve_kernel(
     inside = neuron < neurons
     zero = tl.zeros((BLOCK,), taps.dtype.element_ty)
     xs, ys = (
-        _walks(inputs, input_layouts, neuron, steps, REVERSE),
-        _walks(outputs, output_layouts, neuron, steps, REVERSE),
+        _walks(inputs, input_layouts, neuron, steps, REVERSE, "inputs"),
+        _walks(outputs, output_layouts, neuron, steps, REVERSE, "outputs"),
     )
-    dys = _walks(grads, grad_layouts, neuron, steps, REVERSE)
+    dys = _walks(grads, grad_layouts, neuron, steps, REVERSE, "grads")
     past = xs[0] if MODE == "filter" else ys[0]
-    values = load_values(parameters, parameter_layouts, neuron, inside, zero)
+    values = load_values(parameters, parameter_layouts, neuron, inside, zero, "parameters")
     totals = repeat(zero, len(sums))
     near = _load_taps(taps, CHUNK)
     start = tl.program_id(1).to(INDEX) * span
@@ -141,7 +141,7 @@ def _correlate_kernel(
     neuron = (tl.program_id(0) // lag_chunks).to(INDEX) * BLOCK + tl.arange(0, BLOCK)
     inside = neuron < neurons
     zero = tl.zeros((BLOCK,), partial.dtype.element_ty)
-    walks = _walks(sequences, layouts, neuron, steps, False)
+    walks = _walks(sequences, layouts, neuron, steps, False, "sequences")
     start = tl.program_id(1).to(INDEX) * span
     older = _load_chunk(walks[1], start - CHUNK, steps, inside & (start > 0), zero, CHUNK)
     totals = repeat(zero, CHUNK)
@@ -191,7 +191,7 @@ def convolve(
     outputs: tuple[Tensor, ...],
     sums: tuple[Tensor, ...],
 ) -> None:
-    values = _exact(values, taps, taps.dtype)
+    values = exact_floats(values, taps, taps.dtype)
     layouts, index = _describe(space, (inputs, grads, values, outputs))
     block = 32 * _WARPS * (2 if mode == "filter" else 1)
     programs = ceil_div(space.neurons, block)
@@ -202,7 +202,7 @@ def convolve(
         *(inputs, grads, values, taps, outputs, sums, *layouts, space.steps, space.neurons),
         *(ceil_div(length - 1, _CHUNK) * _CHUNK, span),
         MODE=mode,
-        STEP=step and gpu.lower(step, DIVIDE=_divide),
+        STEP=step and gpu.lower(step, DIVIDE=divide),
         REVERSE=reverse,
         INDEX=index,
         CHUNK=_CHUNK,
