@@ -12,8 +12,13 @@ _WORD = 0xFFFFFFFF
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """Two words from the device's generator. They stay there, so each replay of a CUDA graph draws anew."""
-    return torch.randint(2**31, (2,), dtype=torch.int32, device=device)
+    """The numbers of the first head, key and query. They stay on the device, so a CUDA graph's replays differ."""
+    return torch.randint(2**30, (3,), dtype=torch.int32, device=device)
+
+
+def skip_queries(seed: Tensor, count: int) -> Tensor:
+    """The seed of a call on the queries from `count` on."""
+    return torch.cat([seed[:2], seed[2:] + count])
 
 
 def threshold(probability: float) -> int:
@@ -32,9 +37,9 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def kept(seed: Tensor, shape: torch.Size, probability: float, first_query: int = 0) -> Tensor:
+def kept(seed: Tensor, shape: torch.Size, probability: float) -> Tensor:
     """Which of the (batch, heads, queries, keys) weights survive."""
     batch, heads, queries, keys = shape
     group, query, key = (torch.arange(size, device=seed.device) for size in (batch * heads, queries, keys))
-    rows = _mix(_mix(seed[0] + group)[:, None] + first_query + query)
+    rows = _mix(_mix(seed[0] + group)[:, None] + seed[2] + query)
     return (_mix(rows[..., None] ^ _mix(seed[1] + key)) >> 8 >= threshold(probability)).view(shape)

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranvier.attention import arguments, dropout, reference, sharding
+from ranvier.attention import arguments, dropout, layout, ops, reference, sharding, slabs
 from ranvier.attention.positions import Setting, table_rows
-from ranvier.runtime import checks
+from ranvier.runtime import backends, checks
 from ranvier.runtime.sharding import shardable
 
 Grid = Sequence[int] | int
 PerAxis = Sequence[Tensor] | Tensor
 
 _MASKS = (torch.bool, *checks.FLOATS)
+# The GPU kernels hold scores in units of the scale.
+_LEAST_SCALE = 2.0**-10
 
 
 @shardable(sharding.attention)
@@ -80,8 +82,17 @@ def relative_attention(
         arguments.mask("attn_mask", attn_mask, _MASKS, (*q.shape[:3], k.shape[2]), q.device)
     q, k, v = _in_common_dtype(q, k, v)
     seed = dropout.draw_seed(q.device) if dropout_p else None
-    with _without_autocast(q):
-        return reference.attention(q, k, v, *positions, attn_mask, seed, setting)
+    backend = _backend(q, setting)
+    if backend == "reference":
+        with _without_autocast(q):
+            return reference.attention(q, k, v, *positions, attn_mask, seed, setting)
+    if backend == "triton":
+        if not setting.scale >= _LEAST_SCALE:
+            k, setting = k * setting.scale, setting._replace(scale=1.0)
+        if not layout.is_compact(setting.q_grid, setting.k_grid):
+            with _without_autocast(q):
+                return slabs.attention(q, k, v, positions, attn_mask, seed, setting)
+    return ops.attention(q, k, v, positions, attn_mask, seed, setting, backend)
 
 
 @shardable(sharding.attention)
@@ -111,8 +122,14 @@ def relative_logits(
     if hidden is not None:
         arguments.mask("hidden", hidden, (torch.bool,), (*q.shape[:3], k.shape[2]), q.device)
     q, k = _in_common_dtype(q, k)
-    with _without_autocast(q):
-        return reference.logits(q, k, *positions, hidden, setting)
+    backend = _backend(q, setting)
+    if backend == "reference":
+        with _without_autocast(q):
+            return reference.logits(q, k, *positions, hidden, setting)
+    if backend == "triton" and not layout.is_compact(setting.q_grid, setting.k_grid):
+        with _without_autocast(q):
+            return slabs.logits(q, k, positions, hidden, setting)
+    return ops.logits(q, k, positions, hidden, setting, backend)
 
 
 @shardable(sharding.attention)
@@ -143,7 +160,18 @@ def add_relative_logits(
         checks.tensor(f"terms[{axis}]", term, device=device, shape=(*shape[:-1], rows))
     if hidden is not None:
         arguments.mask("hidden", hidden, (torch.bool,), shape, device)
-    return reference.add(logits, terms, hidden, setting)
+    backend = _backend(logits, setting)
+    if backend == "reference":
+        return reference.add(logits, terms, hidden, setting)
+    return ops.add(logits, terms, hidden, setting, backend)
+
+
+def _backend(leading: Tensor, setting: Setting) -> str:
+    """An empty grid or batch leaves the kernels no terms to add."""
+    backend = backends.choose(leading)
+    if backend == "numba":
+        return "reference"
+    return backend if leading.numel() and min(setting.q_grid + setting.k_grid) > 0 else "reference"
 
 
 def _setting(

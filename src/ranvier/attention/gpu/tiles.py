@@ -1,0 +1,173 @@
+"""Tiles of q, k and v, and their products.
+
+A head size that is not a power of two, such as 80 or 96, is held as a tuple of two pieces and not padded.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ranvier.runtime import gpu
+from ranvier.runtime.strides import broadcast_strides, next_power_of_two
+
+
+class _Constants:
+    """A dataclass with each field wrapped as a constexpr, which Triton's compiler needs of them."""
+
+    def __init__(self, form: Any) -> None:
+        self._text = repr(form)
+        for name, value in vars(form).items():
+            setattr(self, name, tl.constexpr(_Constants(value) if isinstance(value, Width) else value))
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+@cache
+def constants(form: Any) -> Any:
+    """A frozen dataclass of compile-time choices, as the one constexpr argument of a kernel."""
+    return form if gpu.INTERPRETED else _Constants(form)
+
+
+@dataclass(frozen=True)
+class Width:
+    """`size` columns, as a piece of `first` and perhaps another of `second`."""
+
+    size: int
+    first: int
+    second: int = 0
+
+
+@cache
+def width(size: int, split: bool = True) -> Width:
+    whole = max(next_power_of_two(size), 16)
+    rest = max(next_power_of_two(size - whole // 2), 16)
+    return Width(size, whole // 2, rest) if split and rest < whole // 2 else Width(size, whole)
+
+
+def precision(dtype: torch.dtype, card: gpu.Card) -> str:
+    """How to multiply tiles. Three TF32 products keep float32's accuracy, as in PyTorch's own fused attention."""
+    if dtype != torch.float32 or card.vendor != "cuda" or card.capability < 80:
+        return "ieee"
+    return "tf32" if gpu.dot_precision() == "tf32" else "tf32x3"
+
+
+def real(dtype: torch.dtype) -> Any:
+    return tl.float64 if dtype == torch.float64 else tl.float32
+
+
+def broadcast_view(tensor: Tensor) -> tuple[Any, ...]:
+    """A tensor that broadcasts to four axes, such as a mask, as a kernel argument."""
+    return tensor, broadcast_strides(tensor.shape, tensor.stride(), 4)
+
+
+def view(tensor: Tensor) -> tuple[Any, ...]:
+    """A (batch, heads, rows, columns) tensor as a kernel argument.
+
+    Triton only notes multiples of 16, so strides of head sizes such as 72 go in eighths to keep their wide loads.
+    """
+    strides = tensor.stride()
+    if tensor.shape[3] & 15 == 8 and strides[3] == 1 and not (strides[0] | strides[1] | strides[2]) & 7:
+        return tensor, (strides[0] >> 3, strides[1] >> 3, strides[2] >> 3)
+    return tensor, strides
+
+
+@triton.jit
+def head_of(tensor, batch, head):
+    """The matrix of one head of a `view`: its address and its two strides."""
+    base, strides = tensor
+    offset = batch.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+    if len(strides) == 3:
+        matrix = base + offset * 8, tl.cast(strides[2], tl.int64) * 8, 1
+    else:
+        matrix = base + offset, tl.cast(strides[2], tl.int64), tl.cast(strides[3], tl.int64)
+    return matrix
+
+
+@triton.jit
+def entries(tensor, batch, head, rows, columns):
+    base, row_stride, column_stride = head_of(tensor, batch, head)
+    return base + rows * row_stride + columns * column_stride
+
+
+@triton.jit
+def rows_of(matrix, first, rows):
+    """The addresses of rows `first + rows`, and the column stride. Only `first` should change within a loop."""
+    base, row_stride, column_stride = matrix
+    return (base + first * row_stride) + rows * row_stride, column_stride
+
+
+@triton.jit
+def _piece(rows, valid, START: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr):
+    columns = START + tl.arange(0, COUNT)[None, :]
+    used = valid[:, None]
+    if START + COUNT > SIZE:
+        used &= columns < SIZE
+    return rows[0][:, None] + columns * rows[1], used
+
+
+@triton.jit
+def load(rows, valid, WIDTH: tl.constexpr):
+    addresses, used = _piece(rows, valid, 0, WIDTH.first, WIDTH.size)
+    pieces = (tl.load(addresses, used, other=0.0),)
+    if WIDTH.second:
+        rest, rest_used = _piece(rows, valid, WIDTH.first, WIDTH.second, WIDTH.size)
+        pieces = pieces[0], tl.load(rest, rest_used, other=0.0)
+    return pieces
+
+
+@triton.jit
+def store(rows, valid, pieces, WIDTH: tl.constexpr):
+    addresses, used = _piece(rows, valid, 0, WIDTH.first, WIDTH.size)
+    tl.store(addresses, pieces[0], used)
+    if WIDTH.second:
+        rest, rest_used = _piece(rows, valid, WIDTH.first, WIDTH.second, WIDTH.size)
+        tl.store(rest, pieces[1], rest_used)
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, WIDTH: tl.constexpr, REAL: tl.constexpr):
+    pieces = (tl.zeros((ROWS, WIDTH.first), REAL),)
+    if WIDTH.second:
+        pieces = pieces[0], tl.zeros((ROWS, WIDTH.second), REAL)
+    return pieces
+
+
+@triton.jit
+def scaled(pieces, factor):
+    return [piece * factor for piece in pieces]
+
+
+@triton.jit
+def dot(left, right, total, FORM: tl.constexpr):
+    return tl.dot(left, right, total, input_precision=FORM.precision, out_dtype=total.dtype)
+
+
+@triton.jit
+def add_inner(total, left, right, FORM: tl.constexpr):
+    """total + left @ right.T, where both are in pieces."""
+    for piece in tl.static_range(len(left)):
+        total = dot(left[piece], tl.trans(right[piece]), total, FORM)
+    return total
+
+
+@triton.jit
+def add_weighted(totals, weights, pieces, FORM: tl.constexpr):
+    """totals + weights @ pieces."""
+    weights = weights.to(pieces[0].dtype)
+    sums = (dot(weights, pieces[0], totals[0], FORM),)
+    if len(pieces) == 2:
+        sums = sums[0], dot(weights, pieces[1], totals[1], FORM)
+    return sums
+
+
+@triton.jit
+def divide(numerator, denominator):
+    """Quotient and remainder of non-negative int32s. The unsigned division is the shorter one."""
+    quotient = (tl.cast(numerator, tl.uint32) // tl.cast(denominator, tl.uint32)).to(tl.int32)
+    return quotient, numerator - quotient * denominator
