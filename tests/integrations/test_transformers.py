@@ -59,10 +59,10 @@ def test_mamba_generates_the_same_tokens(backend, kind, beams):
 @pytest.mark.parametrize("kind", ["Mamba", "Mamba2"])
 def test_a_prompt_fed_in_pieces_equals_one_call_gradients_included(backend, kind):
     plain, fused = twins(language_model(kind, "cpu").eval(), 2)
-    tokens, cache, pieces = torch.randint(VOCABULARY, (2, 9)), None, []
+    tokens, cache, pieces = torch.randint(VOCABULARY, (2, 9)), {}, []
     for piece in tokens.split([2, 4, 3] if kind == "Mamba2" else [2, 4, 1, 2], dim=1):
-        out = fused(piece, cache_params=cache, use_cache=True)
-        cache = out.cache_params
+        out = fused(piece, use_cache=True, **cache)
+        cache = {name: value for name, value in out.items() if isinstance(value, transformers.Cache)}
         pieces.append(out.logits)
     outputs = torch.cat(pieces, dim=1), plain(tokens, use_cache=False).logits
     assert_close(*outputs, TOLERANCE)

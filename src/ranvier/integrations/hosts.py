@@ -41,12 +41,12 @@ HOSTS = {
     ),
     "transformers": Host(
         "5.17",
-        "5.18",
+        "5.28",
         _in("transformers.mamba", "MambaMixer Mamba2Mixer")
         | _in("transformers.vision", "SamVisionAttention SamVisionSdpaAttention VitDetAttention"),
     ),
     "timm": Host(
-        "1.0.32",
+        "1.0.21",
         "1.1",
         _in("timm", "MultiScaleAttention BottleneckAttn"),
         {"MultiScaleAttentionPoolFirst": "timm's own forward fails on it, so there is no result to match"},

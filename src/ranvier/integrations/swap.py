@@ -112,7 +112,8 @@ def _fused_class(layer: nn.Module, kind: type[nn.Module], module: str) -> type |
     if any(inspect.isfunction(getattr(kind, name, None)) for name in vars(layer)):
         return "one of its methods has been replaced"
     package = package_of(kind)
-    members = [member for base in kind.__mro__ if package_of(base) == package for member in vars(base).values()]
+    bases = [base for base in kind.__mro__ if package_of(base) == package]
+    members = [member for base in bases for name, member in vars(base).items() if name != "__init__"]
     if any(inspect.isfunction(member) and package_of(inspect.unwrap(member)) != package for member in members):
         return "its class has been patched by another library"
     return fused.obstacle(layer) or fused

@@ -17,16 +17,17 @@ from ranvier.runtime.ops import wants_gradient
 
 class _Mixer(Fused):
     def forward(
-        self: Any, hidden_states: Tensor, cache_params: Any = None, attention_mask: Tensor | None = None, **kwargs: Any
+        self: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> Tensor:
-        # What further tensors such as seq_idx mean depends on which kernels the host has found.
-        if any(isinstance(value, Tensor) for value in kwargs.values()):
-            return super().forward(hidden_states, cache_params, attention_mask, **kwargs)  # type: ignore[misc]
-        state = None
-        if cache_params is not None and cache_params.has_previous_state(self.layer_idx):
-            state = cache_params.layers[self.layer_idx].recurrent_states[0]
+        cache = kwargs.pop("cache_params", cache)  # its name before transformers 5.24
+        stored = None if cache is None else cache.layers[self.layer_idx]
+        # Speculative decoding keeps the states of single steps, and what further tensors such as seq_idx mean
+        # depends on which kernels the host has found.
+        if (stored is not None and stored.record_past) or any(isinstance(own, Tensor) for own in kwargs.values()):
+            return super().forward(hidden_states, cache, attention_mask, **kwargs)  # type: ignore[misc]
+        state = stored.recurrent_states[0] if stored is not None and stored.has_previous_state[0] else None
         projected = self.in_proj(mamba.apply_mask_to_padding_states(hidden_states, attention_mask))
-        y = self.mix(projected, state, cache_params, attention_mask)
+        y = self.mix(projected, state, cache, attention_mask)
         return self.out_proj(y.to(hidden_states.dtype))
 
     def convolve(self: Any, x: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
