@@ -35,3 +35,10 @@ def broadcast(shape: Sequence[int], name: str, own: Sequence[int]) -> tuple[int,
 def initial_state(h0: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`h0` as the reference takes it."""
     return torch.zeros(shape, dtype=dtype, device=device) if h0 is None else h0.to(dtype).expand(shape)
+
+
+def resolved(*tensors: Tensor | None) -> Sequence[Tensor | None]:
+    """Kernels read memory, so they would miss a lazy conjugation or negation."""
+    if torch.compiler.is_compiling():
+        return tensors  # the dispatcher resolves them
+    return [x.resolve_conj().resolve_neg() if x is not None and (x.is_conj() or x.is_neg()) else x for x in tensors]

@@ -54,3 +54,10 @@ def slot_count(sequences: int, length: int, span: int) -> int:
     Piece j of sequence i has slot `offsets[i] // span + i + j`, which needs no table. Some slots stay unused.
     """
     return length // span + sequences
+
+
+def piece_count(batch: int, cu_seqlens: Tensor | None, length: int, span: int) -> int:
+    """The slots for all pieces of `span` steps. Unpacked, piece j of row i has slot `i * ceil(length / span) + j`."""
+    if cu_seqlens is None:
+        return batch * ((length + span - 1) // span)
+    return slot_count(cu_seqlens.shape[0] - 1, length, span)

@@ -51,3 +51,22 @@ def poison(offsets, sequences, state):
     if offsets is not None:
         state = tl.where(tl.load(offsets + sequences + 1) != 0, float("nan"), state)
     return state
+
+
+@triton.jit
+def extent(offsets, sequence, length, span):
+    """A sequence's batch row, first step, end and first slot (see `packing.piece_count`). `offsets` may be None."""
+    if offsets is None:
+        return sequence, 0, length, sequence * tl.cdiv(length, span)
+    else:
+        start = tl.load(offsets + sequence)
+        return sequence * 0, start, tl.load(offsets + sequence + 1), start // span + sequence
+
+
+@triton.jit
+def sequence_of(offsets, sequences, slot, length, span):
+    """As `owner_of_slot`, but `offsets` may be None."""
+    if offsets is None:
+        return slot // tl.cdiv(length, span)
+    else:
+        return owner_of_slot(offsets, sequences, slot, span)

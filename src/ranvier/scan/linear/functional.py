@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from ranvier.runtime import backends, checks
+from ranvier.runtime import backends, checks, ops
 from ranvier.runtime.sharding import shardable
 from ranvier.scan import arguments, packing, reference, sharding
+from ranvier.scan.linear.ops import LinearScan, state_shape
 
 
 @shardable(sharding.linear_scan)
@@ -42,27 +43,27 @@ def linear_scan(
     checks.tensor("a", a, dtypes=arguments.NUMBERS, device=device)
     if a.shape != shape:
         shape = arguments.broadcast(shape, "a", _aligned("a", a, len(shape)))  # type: ignore[assignment]
-    state_shape = (*shape[:dim], *shape[dim + 1 :])
-    if cu_seqlens is not None:
-        sequences = packing.count_sequences(cu_seqlens, shape[0] if dim else 1, device)
-        state_shape = (sequences, *state_shape[1 if dim else 0 :])
+    packing.count_sequences(cu_seqlens, shape[0] if dim else 1, device)
+    states = state_shape(shape, dim, cu_seqlens)
     if h0 is not None:
         checks.tensor("h0", h0, dtypes=arguments.NUMBERS, device=device)
         if cu_seqlens is not None:
-            checks.broadcasts_to("h0", h0, state_shape)
-        elif h0.shape != state_shape:
-            state_shape = arguments.broadcast(state_shape, "h0", _aligned("h0", h0, len(state_shape)))
-            shape = (*state_shape[:dim], shape[dim], *state_shape[dim:])  # type: ignore[assignment]
+            checks.broadcasts_to("h0", h0, states)
+        elif h0.shape != states:
+            states = arguments.broadcast(states, "h0", _aligned("h0", h0, len(states)))
+            shape = (*states[:dim], shape[dim], *states[dim:])  # type: ignore[assignment]
     dtype, state_dtype = arguments.dtypes(x, a, h0)
     if x.shape != shape:
         x = x.expand(shape)
     backend = backends.choose(x)
-    del backend
+    if backend == "triton":
+        options = (dim, bool(log_decay), bool(reverse), dtype, state_dtype, backend)
+        return ops.apply(LinearScan, *arguments.resolved(x, a, h0), cu_seqlens, options)
 
     # The reference wants (batch, time, ...).
     batched = dim > 0 or cu_seqlens is not None
     x, a = (tensor.movedim(dim, 1) if dim else tensor[None] for tensor in (x, a[(None,) * (x.ndim - a.ndim)]))
-    h0 = arguments.initial_state(h0, state_shape, state_dtype, device)
+    h0 = arguments.initial_state(h0, states, state_dtype, device)
     y, state = reference.linear_scan(x, a, h0 if batched else h0[None], log_decay, cu_seqlens, reverse)
     return (y.movedim(1, dim) if dim else y[0]).to(dtype), state if batched else state[0]
 

@@ -1,12 +1,17 @@
 """`selective_scan` and `selective_state_update`: check and shape the arguments."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from ranvier.runtime import checks
-from ranvier.scan import arguments, packing, reference
+from ranvier.runtime import backends, checks, ops
+from ranvier.runtime.sharding import shardable
+from ranvier.scan import arguments, packing, reference, sharding
+from ranvier.scan.selective.ops import SelectiveScan
 
 
+@shardable(sharding.selective_scan)
 def selective_scan(
     u: Tensor,
     delta: Tensor,
@@ -60,6 +65,15 @@ def selective_scan(
         allowed = arguments.NUMBERS if A.is_complex() else checks.FLOATS
         checks.tensor("initial_state", initial_state, dtypes=allowed, device=device, shape=state_shape)
     _, dtype = arguments.dtypes(u, delta, A, B, C, D, z, delta_bias, initial_state)
+    backend = backends.choose(u)
+    if backend == "triton" and B.ndim == C.ndim == 4 and not A.is_complex() and A.numel():
+        if B.shape[1] != C.shape[1]:
+            groups = math.lcm(B.shape[1], C.shape[1])
+            B, C = (M.repeat_interleave(groups // M.shape[1], 1) for M in (B, C))
+        operands = (u, delta, A, B, C, D, z, delta_bias, initial_state)
+        options = (bool(delta_softplus), bool(reverse), dtype, backend)
+        y, state = ops.apply(SelectiveScan, options, ops.wants_gradient(*operands), cu_seqlens, *operands)
+        return (y, state) if return_last_state else y
 
     # To the general scan, each channel is a head.
     dt = reference.step_sizes(delta.mT, delta_bias, delta_softplus, dtype)
@@ -94,6 +108,7 @@ def _projection(name: str, given: Tensor, u: Tensor, A: Tensor) -> Tensor:
     return tensor
 
 
+@shardable(sharding.selective_state_update)
 def selective_state_update(
     state: Tensor,
     x: Tensor,
