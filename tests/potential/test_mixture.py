@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import ranvier
 from ranvier.potential import layout, mixture_potential, ops
+from ranvier.runtime import backends
 from tests.support import assert_close, load_golden, worst_error
 
 GOLDEN_TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5}
@@ -184,3 +185,13 @@ def test_second_derivatives_in_blocks(backend, monkeypatch):
     shapes = (2, 2, 5), (2, 3), (3,), (2, 1, 3)
     leaves = [(torch.rand(shape, dtype=torch.float64) + 0.5).requires_grad_() for shape in shapes]
     assert torch.autograd.gradgradcheck(mixture_potential, leaves, fast_mode=True)
+
+
+@kernels
+def test_the_table_holds_an_ordinary_mixture(backend):
+    """A cell that fails is summed directly, so no test of values would notice if they all did."""
+    x = torch.empty(1, 1, 100, device=backend.device)
+    parameters = x.new_ones(13), torch.linspace(-1, 1, 13).to(x), x.new_full((1, 1), 0.3)
+    own, module = layout.arrange(x, *parameters), backends.kernels("ranvier.potential", backend.name)
+    cubics = module.tabulate(own, module.pack(own, parameters, torch.float32), 256)
+    assert cubics[0, 16:-16, 0].isfinite().all() and cubics[0, [0, -1], 0].isnan().all()

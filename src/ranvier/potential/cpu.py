@@ -1,12 +1,14 @@
 """Numba kernels. A vector holds elements of one row or, `ACROSS`, one element of several rows."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ranvier.potential import mixture
-from ranvier.potential.layout import Layout
+from ranvier.potential.layout import Layout, Wanted
 from ranvier.potential.mixture import (
     NARROWEST,
     component_gradients,
@@ -122,7 +124,7 @@ def _table_kernel(task, cubics, packed, slots, count, cells):
 
 
 def _forward_kernel(task, xs, widths, packed, cubics, outputs, wanted, shape, slots, count, cells, work, spare):
-    groups, parts, tiles = work
+    _, parts, tiles = work
     group, part = task // parts, task % parts
     own = _row_of(packed, group, shape, slots)
     for tile in range(tiles * part // parts, tiles * (part + 1) // parts):
@@ -151,8 +153,8 @@ def _backward_kernel(
     packed,
     incoming,
     grad_xs,
+    grad_widths,
     sums,
-    width_sums,
     flags,
     shape,
     slots,
@@ -162,14 +164,13 @@ def _backward_kernel(
     spare,
     sink,
 ):
-    groups, parts, tiles = work
-    has_g_potential, has_g_activation, for_x, for_width, width_per_element = flags
+    _, parts, tiles = work
+    has_g_potential, has_g_activation, for_x, for_each_width, for_row_width = flags
     rows, _, middle, inner = shape
     group, part = task // parts, task % parts
     own = _row_of(packed, group, shape, slots)
     for slot in range(outputs):
         xp.store(sink + slot * xp.LANES, 0.0)
-    width_sum = xp.full(0.0)
     for tile in range(tiles * part // parts, tiles * (part + 1) // parts):
         place = _locate(group, tile, shape)
         x = _read(xs, place, shape, spare)
@@ -179,15 +180,14 @@ def _backward_kernel(
         grad_x, grad_width = element_gradients(x, summary, g_potential, g_activation)
         if for_x:
             _write(grad_xs, grad_x, place, shape)
-        if for_width and width_per_element:
-            _write((width_sums, (middle * inner, inner, 1)), grad_width, place, shape)
-        width_sum += grad_width
+        if for_each_width:
+            _write((grad_widths, (middle * inner, inner, 1)), grad_width, place, shape)
+        if for_row_width:
+            _deposit(sink, outputs - 1, grad_width)
         if FOR_COMPONENTS:
             component_gradients(x, summary, g_potential, g_activation, own, count, sink)
     for slot in range(outputs):
         _hand_in(sums + part * rows * outputs, group, shape, outputs, slot, xp.load(sink + slot * xp.LANES))
-    if for_width and not width_per_element:
-        _hand_in(width_sums + part * rows, group, shape, 1, 0, width_sum)
 
 
 @staged
@@ -199,12 +199,17 @@ def _hand_in(sums, group, shape, slots, slot, lanes):
         start[slot] = xp.sum(lanes)
 
 
-def _pack(layout: Layout, weights: Tensor, means: Tensor, widths: Tensor, dtype: torch.dtype) -> Tensor:
-    weights, means, widths = (parameter.detach().to(dtype) for parameter in (weights, means, widths))
+def _by_row(layout: Layout, like: Tensor, parts: int, slots: int) -> Tensor:
+    """Room for (part, batch, channel, slot), laid out as `_row_of` reads it."""
     if _is_across(layout):
-        packed = weights.new_empty(layout.slots, *layout.row_shape).permute(1, 2, 0)
-    else:
-        packed = weights.new_empty(*layout.row_shape, layout.slots)
+        return like.new_empty(parts, slots, *layout.row_shape).permute(0, 2, 3, 1)
+    return like.new_empty(parts, *layout.row_shape, slots)
+
+
+def pack(layout: Layout, parameters: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """Each row's mixture, as `mixture` describes it."""
+    weights, means, widths = (parameter.detach().to(dtype) for parameter in parameters)
+    packed = _by_row(layout, weights, 1, layout.slots)[0]
     fields = packed[..., mixture.HEADER :].unflatten(-1, (layout.components, -1))
     levels = weights.log2() + 0.0 * means
     if not layout.shared:
@@ -232,7 +237,7 @@ def _work(layout: Layout) -> tuple[int, int, int]:
     return layout.rows, layout.parts(tiles, ceil_div(tiles, TASK_TILES)), tiles
 
 
-def _options(layout: Layout, dtype: torch.dtype, wanted: tuple[bool, ...] = ()) -> dict:
+def _options(layout: Layout, dtype: torch.dtype, wanted: tuple[bool, ...] = ()) -> dict[str, Any]:
     return {
         "dtype": dtype,
         "parallel": layout.rows * layout.elements * layout.components >= 4 * cpu.PARALLEL_WORK,
@@ -244,54 +249,58 @@ def _options(layout: Layout, dtype: torch.dtype, wanted: tuple[bool, ...] = ()) 
     }
 
 
+def tabulate(layout: Layout, packed: Tensor, cells: int) -> Tensor:
+    """Each row's table, (row, cell, `CELL`)."""
+    cubics, tasks = packed.new_empty(layout.rows, cells, CELL), layout.rows * cells // cpu.LANES
+    sizes = layout.slots, layout.components, cells
+    cpu.launch(_table_kernel, tasks, cubics, packed, *sizes, **_options(layout, packed.dtype))
+    return cubics
+
+
 def forward(
-    layout: Layout, x: Tensor, parameters: tuple[Tensor, Tensor, Tensor], outputs: list[Tensor], dtype: torch.dtype
+    layout: Layout, x: Tensor, parameters: Sequence[Tensor], outputs: Sequence[Tensor], dtype: torch.dtype
 ) -> None:
     """Fill the potential and the activation; an empty one is skipped."""
-    packed, widths, options = _pack(layout, *parameters, dtype), parameters[2], _options(layout, dtype)
-    cells, work = layout.table_cells(dtype), _work(layout)
-    cubics = packed.new_empty(layout.rows * cells * CELL)
-    cpu.launch(
-        _table_kernel,
-        layout.rows * cells // cpu.LANES,
-        cubics,
-        packed,
-        layout.slots,
-        layout.components,
-        cells,
-        **options,
-    )
+    packed, cells, work = pack(layout, parameters, dtype), layout.table_cells(dtype), _work(layout)
     wanted = [output.numel() > 0 for output in outputs]
     strides = layout.strides(outputs[wanted[1]])
     cpu.launch(
-        _forward_kernel, work[0] * work[1], (x, layout.strides(x)), (widths, layout.width_strides(widths)), packed,
-        cubics, [(output, strides) for output in outputs], wanted, (layout.rows, layout.elements, *layout.sizes[1:]),
-        layout.slots, layout.components, cells, work, cpu.Scratch(cpu.LANES, dtype), TABLE=cells > 0, **options,
+        _forward_kernel, work[0] * work[1], (x, layout.strides(x)), (parameters[2], layout.width_strides), packed,
+        tabulate(layout, packed, cells) if cells else packed, [(output, strides) for output in outputs], wanted,
+        (layout.rows, layout.elements, *layout.sizes[1:]), layout.slots, layout.components, cells, work,
+        cpu.Scratch(cpu.LANES, dtype), TABLE=cells > 0, **_options(layout, dtype),
     )  # fmt: skip
 
 
 def backward(
     layout: Layout,
     x: Tensor,
-    parameters: tuple[Tensor, Tensor, Tensor],
-    incoming: list[Tensor | None],
-    grad_x: Tensor,
-    wanted: tuple[bool, bool, bool],
-    for_width: bool,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    """Fill `grad_x` unless it is empty, and return the parts of the other gradients, as `Layout.sums` makes them."""
-    packed, widths, work = _pack(layout, *parameters, dtype), parameters[2], _work(layout)
-    sums, width_sums = layout.sums(packed, work[1], sum(wanted), for_width, _is_across(layout))
-    outputs, for_x = sum(wanted) * layout.components, grad_x.numel() > 0
-    gradients = [x if gradient is None else gradient for gradient in incoming]
+    parameters: Sequence[Tensor],
+    incoming: Sequence[Tensor | None],
+    gradients: Sequence[Tensor],
+    wanted: Wanted,
+    limit: float,
+) -> None:
+    """Fill the wanted gradients: that of `x`, then each row's of its parameters, the weights' within `limit`."""
+    dtype, work, counts, each = (
+        gradients[1].dtype,
+        _work(layout),
+        layout.sum_counts(wanted),
+        layout.per_component(wanted),
+    )
+    packed = pack(layout, parameters, dtype)
+    sums = _by_row(layout, packed, work[1], sum(counts))
+    widths = wanted.widths and layout.width_per_element, layout.shared and counts[2] > 0
     cpu.launch(
-        _backward_kernel, work[0] * work[1], (x, layout.strides(x)), (widths, layout.width_strides(widths)), packed,
-        [(gradient, layout.strides(gradient)) for gradient in gradients],
-        (grad_x, layout.strides(grad_x if for_x else x)), sums, width_sums,
-        (incoming[0] is not None, incoming[1] is not None, for_x, for_width, layout.width_per_element),
-        (layout.rows, layout.elements, *layout.sizes[1:]), layout.slots, layout.components, outputs, work,
-        cpu.Scratch(cpu.LANES, dtype), cpu.Scratch(outputs * cpu.LANES, dtype),
-        FOR_COMPONENTS=any(wanted), **_options(layout, dtype, wanted),
+        _backward_kernel, work[0] * work[1], (x, layout.strides(x)), (parameters[2], layout.width_strides), packed,
+        [(x if gradient is None else gradient, layout.strides(gradient)) for gradient in incoming],
+        (gradients[0], layout.strides(gradients[0] if wanted.x else None)), gradients[3], sums,
+        (incoming[0] is not None, incoming[1] is not None, wanted.x, *widths),
+        (layout.rows, layout.elements, *layout.sizes[1:]), layout.slots, layout.components, sum(counts), work,
+        cpu.Scratch(cpu.LANES, dtype), cpu.Scratch(sum(counts) * cpu.LANES, dtype),
+        FOR_COMPONENTS=any(each), **_options(layout, dtype, each),
     )  # fmt: skip
-    return sums, width_sums
+    for gradient, parts in zip(gradients[1:], sums.split(counts, -1), strict=True):
+        if parts.numel():
+            torch.sum(parts, 0, out=gradient.view(parts.shape[1:]))
+    gradients[1].mul_(1 / mixture.SHRINK).clamp_(-limit, limit)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ranvier.potential import ops, reference, sharding
 from ranvier.runtime import backends, checks
+from ranvier.runtime.ops import apply
 from ranvier.runtime.sharding import shardable
 
 
@@ -25,8 +26,8 @@ def mixture_potential(
 
     Args:
         x: (B, C, ...).
-        weights: Not normalised here. Exact zeros are fine, and get their one-sided derivative, which saturates at the
-            largest finite number. A mixture with no weight at all has an infinite potential and a NaN activation; a
+        weights: Not normalised here. Exact zeros are fine, and get their one-sided derivative, which saturates rather
+            than overflow. A mixture with no weight at all has an infinite potential and a NaN activation; a
             negative weight gives NaN.
         means: In any order.
         widths: Standard deviations. One that is not positive gives NaN.
@@ -71,5 +72,5 @@ def mixture_potential(
         potential, activation = reference.mixture_potential(x, weights, means, widths)
     else:
         wanted = (only != "activation", only != "potential")
-        potential, activation = ops.Mixture.apply(x, weights, means, widths, *wanted, backend)
+        potential, activation = apply(ops.Mixture, x, weights, means, widths, *wanted, backend)
     return None if only == "activation" else potential, None if only == "potential" else activation

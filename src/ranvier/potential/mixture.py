@@ -118,8 +118,8 @@ def summarise(x, rate, mixture, count):
     centre = xp.minimum(xp.maximum(x, fetch(mixture, LOWEST)), fetch(mixture, HIGHEST))
     if SHARED:
         # The nearest point among the means nearly always serves, which spares the search.
+        total, first, second, third = moments(x, centre, fetch(mixture, TOP_LEVEL), rate, mixture, count)
         level = 0.0 * centre + fetch(mixture, TOP_LEVEL)
-        total, first, second, third = moments(x, centre, level, rate, mixture, count)
         serves = (total > FAINTEST_TOTAL) & (xp.abs(first) * rate <= FARTHEST_CENTRE * total)
         if anywhere(~serves):
             best_centre, best_level, _ = strongest(x, centre, rate, mixture, count)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ranvier.potential import reference
-from ranvier.potential.layout import Layout, arrange, flattenable
-from ranvier.potential.mixture import SHRINK
+from ranvier.potential.layout import Layout, Wanted, arrange, flattenable
 from ranvier.runtime import backends
-from ranvier.runtime.checks import working_dtype
+from ranvier.runtime.checks import FLOATS, working_dtype
 from ranvier.runtime.ops import refuse_double_backward, register
 
 #: Second derivatives in the parameters are taken in PyTorch, this many element-components at a time.
 _BLOCK_TERMS = {"cpu": 1 << 17, "cuda": 1 << 22}
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in FLOATS}
 
 
 def _like(x: Tensor, wanted: bool) -> Tensor:
@@ -61,36 +61,39 @@ def mixture_backward(
     """The gradients of the first four arguments, each empty unless `needs` asks for it."""
     if not x.numel():
         return _fake_backward(x, weights, means, widths, g_potential, g_activation, needs, backend)
-    parameters = weights, means, widths
-    layout, grad_x = arrange(x, *parameters), _like(x, needs[0])
-    wanted, for_width = (needs[1], needs[2], needs[3] and not layout.shared), needs[3] and layout.shared
+    parameters, wanted = (weights, means, widths), Wanted(*needs)
+    layout, dtype = arrange(x, *parameters), working_dtype(x, *parameters)
+    grad_x, *by_row = gradients = [
+        _like(x, wanted.x),
+        *(
+            x.new_empty(_room(layout, parameter, count) if count else 0, dtype=dtype)
+            for parameter, count in zip(parameters, layout.sum_counts(wanted), strict=True)
+        ),
+    ]
+    if wanted.widths and layout.width_per_element:
+        gradients[3] = x.new_empty(layout.sizes, dtype=dtype)
+        by_row[2] = gradients[3].movedim((0, 1, 2), layout.order)
     incoming = [None if gradient is None else flattenable(gradient) for gradient in (g_potential, g_activation)]
-    sums, width_sums = backends.kernels(__package__, backend).backward(
-        layout, flattenable(x), parameters, incoming, grad_x, wanted, for_width, working_dtype(x, *parameters)
+    # The weights' gradient saturates, at a size that the rows which share them can still add up.
+    limit = _LARGEST[dtype] / (2 * layout.rows)
+    backends.kernels(__package__, backend).backward(
+        layout, flattenable(x), parameters, incoming, gradients, wanted, limit
     )
-    kinds = iter(sums.unbind(3))
-    grad_weights = _weight_gradient(next(kinds), weights) if wanted[0] else weights.new_empty(0)
-    grad_means = _total(next(kinds), means).to(means.dtype) if wanted[1] else means.new_empty(0)
-    grad_widths = widths.new_empty(0)
-    if needs[3]:
-        grad_widths = _total(_in_axis_order(width_sums, layout) if for_width else next(kinds), widths).to(widths.dtype)
-    return grad_x, grad_weights, grad_means, grad_widths
+    return grad_x, _summed(by_row[0], weights, saturate=True), _summed(by_row[1], means), _summed(by_row[2], widths)
 
 
-def _total(parts: Tensor, parameter: Tensor) -> Tensor:
-    total = parts.sum_to_size(parameter.shape)
-    return (
-        total if total.is_contiguous() and total._base is None else total.clone(memory_format=torch.contiguous_format)
-    )
+def _room(layout: Layout, parameter: Tensor, count: int) -> Sequence[int]:
+    """The shape that holds `count` sums for each row: the parameter's own, unless rows share it."""
+    return parameter.shape if parameter.numel() == layout.rows * count else (*layout.row_shape, count)
 
 
-def _weight_gradient(parts: Tensor, weights: Tensor) -> Tensor:
-    limit = min(torch.finfo(weights.dtype).max, torch.finfo(parts.dtype).max)
-    return _total(parts, weights).mul_(1 / SHRINK).clamp_(-limit, limit).to(weights.dtype)
-
-
-def _in_axis_order(width_sums: Tensor, layout: Layout) -> Tensor:
-    return width_sums.movedim((0, 1, 2), layout.order) if layout.width_per_element else width_sums
+def _summed(by_row: Tensor, parameter: Tensor, saturate: bool = False) -> Tensor:
+    if by_row.numel() and by_row.shape != parameter.shape:
+        by_row = by_row.sum_to_size(parameter.shape)
+    if by_row.dtype != parameter.dtype:
+        largest = _LARGEST[parameter.dtype]
+        by_row = (by_row.clamp_(-largest, largest) if saturate else by_row).to(parameter.dtype)
+    return by_row.contiguous()
 
 
 class Mixture(torch.autograd.Function):

@@ -39,7 +39,7 @@ class PatchPrior(nn.Module):
         components: In each mixture; by default 125, or 20 in a scale mixture.
         scale_mixture: Give the components zero means and widths of 0.01 * 1.4**k, in place of even means on [-1, 1].
         symmetric: Learn half of the weights and mirror them, so that an image and its negative are equally likely.
-        start: The first filters, "dct" or "random".
+        random_start: Start from random filters, not from those of the discrete cosine transform.
     """
 
     means: Tensor
@@ -52,10 +52,9 @@ class PatchPrior(nn.Module):
         *,
         scale_mixture: bool = False,
         symmetric: bool = True,
-        start: Literal["dct", "random"] = "dct",
+        random_start: bool = False,
     ) -> None:
         super().__init__()
-        checks.one_of("start", start, ("dct", "random"))
         if not 2 <= size <= 32:
             raise ValueError(f"size must be from 2 to 32, got {size}")
         count = (20 if scale_mixture else 125) if components is None else components
@@ -66,7 +65,7 @@ class PatchPrior(nn.Module):
             widths = 0.01 * 1.4 ** torch.arange(count)
         elif symmetric:
             weights = weights[:, : (count + 1) // 2].clone()
-        filters = _cosine_filters(size) if start == "dct" else torch.randn(size**2 - 1, size, size) / size
+        filters = torch.randn(size**2 - 1, size, size) / size if random_start else _cosine_filters(size)
         self.filters, self.weights = nn.Parameter(filters), nn.Parameter(weights)
         self.register_buffer("means", means)
         self.register_buffer("base_widths", widths)
@@ -92,7 +91,7 @@ class PatchPrior(nn.Module):
 
     @classmethod
     def pretrained(cls) -> Self:
-        """The 7 x 7 prior that `ranvier train-prior` makes with its defaults, frozen."""
+        """The 7 x 7 scale mixture that `ranvier train-prior` makes with its defaults, frozen."""
         extras.require("recipes", "safetensors")
         from safetensors.torch import load_file
 
@@ -287,10 +286,12 @@ class PatchPrior(nn.Module):
             step += 1
         # An odd step does not keep to the same place in each of JPEG's blocks.
         responses = self._responses(image[None], step | 1).expand(9, -1, -1)
+        # Clipped highlights and blank margins say nothing about the noise.
+        informative = ~(responses[0].abs().amax(0) < 1e-5)
         best, reach = image.new_full((), LARGEST_NOISE / 2), LARGEST_NOISE / 2
         for _ in range(4):
             levels = (best + torch.linspace(-reach, reach, 9, device=image.device)).clamp(0, LARGEST_NOISE)
-            energies = self._potentials(responses, levels, "potential").sum(2).sum(1)
+            energies = self._potentials(responses, levels, "potential").sum(1).mul_(informative).sum(1)
             best, reach = levels.gather(0, energies.argmin(0, keepdim=True))[0] + 0 * energies[0], reach / 4
         return best
 

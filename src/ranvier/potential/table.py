@@ -55,7 +55,8 @@ def fit(cell, cells, mixture, count):
     span, probe = right - left, 0.5 * (left + right)
     narrowest = fetch(mixture, NARROWEST)
     rate = 0.0 * left + 1.0 / narrowest
-    at_left, at_right, at_probe = (left, left, left), (left, left, left), (left, left, left)
+    # Three different starts, because Triton does not carry a variable whose first step leaves it the same tensor.
+    at_left, at_right, at_probe = (left, left, left), (right, right, right), (probe, probe, probe)
     for point in range(3):
         x = xp.where(point == 0, left, xp.where(point == 1, right, probe))
         at_left, at_right = at_right, at_probe

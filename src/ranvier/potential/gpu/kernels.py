@@ -1,43 +1,40 @@
 """Triton kernels. A program is one warp with a tile of one row's elements or, `ACROSS`, one element of many rows."""
 
-from functools import cache
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ranvier.potential import mixture, table
-from ranvier.potential.layout import Layout, parameter_strides
 from ranvier.runtime import gpu
-from ranvier.runtime.strides import ceil_div
 
 LOWEST, HIGHEST, NARROWEST, WIDEST, TOP_LEVEL, HEADER = map(tl.constexpr, range(mixture.HEADER + 1))
-CELL = tl.constexpr(table.CELL)
-
-SHORT_ROW = 12  # rows with fewer elements are tiled across
-SMALL_TILE, FORWARD_TILE, BACKWARD_TILE, TABLE_TILE = 64, 256, 256, 256
-TABLE_TERMS = 1 << 25  # below this many terms the table's launch costs more than it saves
-WARPS_PER_PROCESSOR = 32
+CELL, SHRINK = tl.constexpr(table.CELL), tl.constexpr(mixture.SHRINK)
 
 _rate_of = gpu.lower(mixture.rate_of)
 _cell_of = gpu.lower(table.cell_of)
 _interpolate = gpu.lower(table.interpolate)
 
 
+def unspecialised_jit(kernel: Any) -> Any:
+    """Compile once for all sizes, strides and alignments: these kernels are bound by arithmetic."""
+    code = kernel.__code__
+    names = [name for name in code.co_varnames[: code.co_argcount] if not name.isupper()]
+    return triton.jit(kernel, do_not_specialize=names)
+
+
 @triton.jit
-def _fetch(packed, slot):
+def fetch(packed, slot):
     return tl.load(packed[0] + slot * packed[1])
 
 
 @triton.jit
-def _anywhere(mask):
+def anywhere(mask):
     return tl.max(mask.to(tl.int32)) > 0
 
 
 @triton.jit
-def _deposit_along(sink, slot, terms):
+def deposit_along(sink, slot, terms):
     start, _, begun, _ = sink
     total = tl.sum(terms)
     tl.store(start + slot, total, not begun)
@@ -46,7 +43,7 @@ def _deposit_along(sink, slot, terms):
 
 
 @triton.jit
-def _deposit_across(sink, slot, terms):
+def deposit_across(sink, slot, terms):
     start, step, begun, live = sink
     tl.store(start + slot * step, tl.load(start + slot * step, live & begun, 0.0) + terms, live)
 
@@ -98,18 +95,8 @@ def _split(groups, parts, rows_first, INDEX: tl.constexpr):
     return group.to(INDEX), tl.where(rows_first != 0, program // groups, program % parts).to(INDEX)
 
 
-def _unspecialised(kernel: Any) -> Any:
-    """Compile once for all sizes, strides and alignments: these kernels are bound by arithmetic."""
-    code = kernel.__code__
-    names = [name for name in code.co_varnames[: code.co_argcount] if not name.isupper()]
-    return triton.jit(kernel, do_not_specialize=names)
-
-
-jit = _unspecialised
-
-
-@jit
-def _pack_kernel(
+@unspecialised_jit
+def pack_kernel(
     packed, weights, means, widths, rows, channels, count, row_step, slot_step,
     w0, w1, w2, m0, m1, m2, s0, s1, s2,
     SHARED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -146,8 +133,8 @@ def _pack_kernel(
     tl.store(start + TOP_LEVEL * step, tl.max(top, 1, keep_dims=True))
 
 
-@jit
-def _table_kernel(cubics, packed, slots, count, cells, FIT: tl.constexpr, TILE: tl.constexpr):
+@unspecialised_jit
+def table_kernel(cubics, packed, slots, count, cells, FIT: tl.constexpr, TILE: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * TILE
     cell = (index % cells + tl.arange(0, TILE)).to(tl.float32)
     cubic, edge, base = FIT(cell, cells.to(tl.float32), (packed + index // cells * slots, 1), count.to(tl.int64))
@@ -169,13 +156,13 @@ def _look_up(x, cubics, cells, middle, reach):
     return _interpolate(x, (c0, c1, c2, c3), edge, base)
 
 
-@jit
-def _forward_kernel(
+@unspecialised_jit
+def forward_kernel(
     xs, widths, packed, cubics, potentials, activations, for_potential, for_activation,
     rows, elements, middle, inner, slots, count, cells, groups, parts, rows_first,
     x0, x1, x2, s0, s1, s2, o0, o1, o2,
-    SUMMARISE: tl.constexpr, DERIVATIVES: tl.constexpr, EXTENT: tl.constexpr, TILE: tl.constexpr,
-    ACROSS: tl.constexpr, INDEX: tl.constexpr,
+    SUMMARISE: tl.constexpr, DERIVATIVES: tl.constexpr, EXTENT: tl.constexpr,
+    TILE: tl.constexpr, ACROSS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     real = packed.dtype.element_ty
     count = count.to(tl.int64)
@@ -191,21 +178,22 @@ def _forward_kernel(
         centre, reach = EXTENT(own)
         potential, activation = _look_up(x, cubics + row * cells * CELL, cells, centre, reach)
         missed = activation != activation
-        if _anywhere(missed):
-            rate = tl.zeros_like(x) + _rate_of(_fetch(own, NARROWEST))
+        if anywhere(missed):
+            rate = tl.zeros_like(x) + _rate_of(fetch(own, NARROWEST))
             summed = DERIVATIVES(x, SUMMARISE(x, rate, own, count))
             potential, activation = tl.where(missed, summed[0], potential), tl.where(missed, summed[1], activation)
     tl.store(potentials + out, potential, live & (for_potential != 0))
     tl.store(activations + out, activation, live & (for_activation != 0))
 
 
-@jit
-def _backward_kernel(
-    xs, widths, packed, g_potentials, g_activations, grad_xs, sums, width_sums, has_g_potential, has_g_activation,
-    for_x, for_width, width_per_element, rows, elements, middle, inner, slots, count, outputs, groups, parts, tiles,
-    rows_first, x0, x1, x2, s0, s1, s2, o0, o1, o2, p0, p1, p2, a0, a1, a2,
-    SUMMARISE: tl.constexpr, ELEMENTS: tl.constexpr, COMPONENTS: tl.constexpr, TILE: tl.constexpr,
-    ACROSS: tl.constexpr, INDEX: tl.constexpr,
+@unspecialised_jit
+def backward_kernel(
+    xs, widths, packed, g_potentials, g_activations, grad_xs, grad_widths, sums,
+    has_g_potential, has_g_activation, for_x, for_each_width, for_row_width, outputs, tiles,
+    rows, elements, middle, inner, slots, count, groups, parts, rows_first,
+    x0, x1, x2, s0, s1, s2, o0, o1, o2, p0, p1, p2, a0, a1, a2,
+    SUMMARISE: tl.constexpr, ELEMENTS: tl.constexpr, COMPONENTS: tl.constexpr, DEPOSIT: tl.constexpr,
+    TILE: tl.constexpr, ACROSS: tl.constexpr, INDEX: tl.constexpr,
 ):  # fmt: skip
     real = packed.dtype.element_ty
     count = count.to(tl.int64)
@@ -219,111 +207,41 @@ def _backward_kernel(
         g_activation = tl.load(g_activations + _at(index, a0, a1, a2), live & (has_g_activation != 0), 0.0).to(real)
         grad_x, grad_width = ELEMENTS(x, summary, g_potential, g_activation)
         tl.store(grad_xs + _at(index, o0, o1, o2), grad_x, live & (for_x != 0))
-        if for_width != 0:
-            if width_per_element != 0:
-                tl.store(width_sums + (index[0] * middle + index[1]) * inner + index[2], grad_width, live)
-            elif ACROSS:
-                _deposit_across((width_sums + part * rows + row, 0, tile > part, live), 0, grad_width)
-            else:
-                _deposit_along((width_sums + part * rows + row, 0, tile > part, live), 0, grad_width)
+        if for_each_width != 0:
+            tl.store(grad_widths + (index[0] * middle + index[1]) * inner + index[2], grad_width, live)
+        start, step = _packed_row(sums + part.to(tl.int64) * rows * outputs, row, rows, outputs, ACROSS)
+        if for_row_width != 0:
+            DEPOSIT((start, step, tile > part, live), outputs - 1, grad_width)
         if COMPONENTS is not None:
-            start, step = _packed_row(sums + part.to(tl.int64) * rows * outputs, row, rows, outputs, ACROSS)
             COMPONENTS(x, summary, g_potential, g_activation, own, count, (start, step, tile > part, live))
 
 
-@cache
-def _lowered(
-    function: Any, shared: bool, dtype: torch.dtype, across: bool = False, wanted: tuple[bool, ...] = ()
-) -> Any:
-    hooks = {"fetch": _fetch, "anywhere": _anywhere, "deposit": _deposit_across if across else _deposit_along}
-    return gpu.lower(function, **hooks, **mixture.constants(shared, dtype, wanted))
+@triton.jit
+def _add_parts(totals, sums, count, shape, limit, PARTS: tl.constexpr, BLOCK: tl.constexpr):
+    rows, parts, outputs, row_step, slot_step = shape
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    if start < rows.to(tl.int64) * count:
+        index = start + tl.arange(0, BLOCK)
+        live = index // count < rows
+        total = tl.zeros((PARTS, BLOCK), sums.dtype.element_ty)
+        own = sums + (index // count * row_step + index % count * slot_step)[None, :]
+        for first in range(0, parts, PARTS):
+            part = (first + tl.arange(0, PARTS).to(tl.int64))[:, None]
+            total += tl.load(own + part * rows * outputs, live[None, :] & (part < parts), 0.0)
+        result = tl.sum(total, 0)
+        if limit is not None:
+            result = tl.where(result > limit, limit, tl.where(result < -limit, -limit, result)) * (1.0 / SHRINK)
+        tl.store(totals + index, result, live)
 
 
-def _is_across(layout: Layout) -> bool:
-    return layout.elements < SHORT_ROW
-
-
-def _index_type(x: Tensor, *others: Tensor) -> Any:
-    """Narrow offsets, which save a third of the registers, unless a tensor is too large for them."""
-    reach = max(x.numel(), *(tensor.untyped_storage().nbytes() // tensor.element_size() for tensor in (x, *others)))
-    return tl.int32 if reach < 2**31 - 2**20 else tl.int64
-
-
-def _pack(layout: Layout, weights: Tensor, means: Tensor, widths: Tensor, dtype: torch.dtype) -> Tensor:
-    packed = torch.empty(layout.rows * layout.slots, dtype=dtype, device=weights.device)
-    across = _is_across(layout)
-    rows, block = (32, 8) if across else (1, 128)
-    gpu.launch(
-        _pack_kernel, (ceil_div(layout.rows, rows),), packed, weights, means, widths,
-        layout.rows, layout.row_shape[1], layout.components, *((1, layout.rows) if across else (layout.slots, 1)),
-        *parameter_strides(weights), *parameter_strides(means), *parameter_strides(widths),
-        SHARED=layout.shared, ROWS=rows, BLOCK=block, num_warps=1,
-    )  # fmt: skip
-    return packed
-
-
-def _tiling(layout: Layout, x: Tensor, large: int) -> tuple[int, int, int, int]:
-    """The tile, the groups of rows, the tiles in each, and whether rows lie nearer in memory than tiles."""
-    if _is_across(layout):
-        return SMALL_TILE, ceil_div(layout.rows, SMALL_TILE), layout.elements, 1
-    fills_card = layout.rows * layout.elements >= 8 * large * gpu.card(x).processors
-    wastes_little = 4 * (-layout.elements % large) <= layout.elements
-    tile = large if fills_card and wastes_little else SMALL_TILE
-    return tile, layout.rows, ceil_div(layout.elements, tile), int(layout.strides(x)[2] > 1)
-
-
-def forward(
-    layout: Layout, x: Tensor, parameters: tuple[Tensor, Tensor, Tensor], outputs: list[Tensor], dtype: torch.dtype
-) -> None:
-    """Fill the potential and the activation; an empty one is skipped."""
-    packed, widths, shared = _pack(layout, *parameters, dtype), parameters[2], layout.shared
-    cells = layout.table_cells(dtype) if layout.rows * layout.elements * layout.components >= TABLE_TERMS else 0
-    cubics = None
-    if cells:
-        cubics = packed.new_empty(layout.rows * cells * table.CELL)
-        gpu.launch(
-            _table_kernel, (layout.rows * cells // SMALL_TILE,), cubics, packed, layout.slots, layout.components, cells,
-            FIT=_lowered(table.fit, shared, dtype), TILE=SMALL_TILE, num_warps=1,
-        )  # fmt: skip
-    tile, groups, tiles, rows_first = _tiling(layout, x, TABLE_TILE if cells else FORWARD_TILE)
-    wanted = [int(output.numel() > 0) for output in outputs]
-    gpu.launch(
-        _forward_kernel, (groups * tiles,), x, widths, packed, cubics, *outputs, *wanted,
-        layout.rows, layout.elements, *layout.sizes[1:], layout.slots, layout.components, cells, groups, tiles,
-        rows_first, *layout.strides(x), *layout.width_strides(widths), *layout.strides(outputs[wanted[1]]),
-        SUMMARISE=_lowered(mixture.summarise, shared, dtype), DERIVATIVES=_lowered(mixture.derivatives, shared, dtype),
-        EXTENT=_lowered(table.extent, shared, dtype), TILE=tile, ACROSS=_is_across(layout),
-        INDEX=_index_type(x, widths), num_warps=1,
-    )  # fmt: skip
-
-
-def backward(
-    layout: Layout,
-    x: Tensor,
-    parameters: tuple[Tensor, Tensor, Tensor],
-    incoming: list[Tensor | None],
-    grad_x: Tensor,
-    wanted: tuple[bool, bool, bool],
-    for_width: bool,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    """Fill `grad_x` unless it is empty, and return the parts of the other gradients, as `Layout.sums` makes them."""
-    packed, widths, shared, across = _pack(layout, *parameters, dtype), parameters[2], layout.shared, _is_across(layout)
-    tile, groups, tiles, rows_first = _tiling(layout, x, BACKWARD_TILE)
-    parts = layout.parts(tiles, ceil_div(4 * WARPS_PER_PROCESSOR * gpu.card(x).processors, groups))
-    sums, width_sums = layout.sums(packed, parts, sum(wanted), for_width, across)
-    g_potential, g_activation = (x if gradient is None else gradient for gradient in incoming)
-    for_x = grad_x.numel() > 0
-    gpu.launch(
-        _backward_kernel, (groups * parts,), x, widths, packed, g_potential, g_activation, grad_x, sums, width_sums,
-        int(incoming[0] is not None), int(incoming[1] is not None), int(for_x), int(for_width),
-        int(layout.width_per_element), layout.rows, layout.elements, *layout.sizes[1:], layout.slots,
-        layout.components, sum(wanted) * layout.components, groups, parts, tiles, rows_first,
-        *layout.strides(x), *layout.width_strides(widths), *layout.strides(grad_x if for_x else x),
-        *layout.strides(g_potential), *layout.strides(g_activation),
-        SUMMARISE=_lowered(mixture.summarise, shared, dtype),
-        ELEMENTS=_lowered(mixture.element_gradients, shared, dtype),
-        COMPONENTS=_lowered(mixture.component_gradients, shared, dtype, across, wanted) if any(wanted) else None,
-        TILE=tile, ACROSS=across, INDEX=_index_type(x, widths, g_potential, g_activation), num_warps=1,
-    )  # fmt: skip
-    return sums, width_sums
+@unspecialised_jit
+def total_kernel(
+    grad_weights, grad_means, grad_widths, sums, limit: tl.float64, of_weights, of_means, of_widths,
+    rows, parts, row_step, slot_step, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Adds up each row's partial sums, and brings the weights' back to scale."""
+    shape = rows, parts, of_weights + of_means + of_widths, row_step, slot_step
+    step = slot_step.to(tl.int64)
+    _add_parts(grad_weights, sums, of_weights, shape, tl.full((), limit, sums.dtype.element_ty), PARTS, BLOCK)
+    _add_parts(grad_means, sums + of_weights * step, of_means, shape, None, PARTS, BLOCK)
+    _add_parts(grad_widths, sums + (of_weights + of_means) * step, of_widths, shape, None, PARTS, BLOCK)

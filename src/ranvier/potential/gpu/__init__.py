@@ -1,0 +1,193 @@
+"""Plans and launches the Triton kernels."""
+
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ranvier.potential import mixture, table
+from ranvier.potential.gpu import kernels
+from ranvier.potential.layout import Layout, Triple, Wanted
+from ranvier.runtime import gpu
+from ranvier.runtime.strides import ceil_div
+
+SHORT_ROW = 12  # rows with fewer elements are tiled across
+SMALL_TILE, FORWARD_TILE, BACKWARD_TILE = 64, 128, 128
+BACKWARD_REGISTERS = 96
+TABLE_TERMS = 1 << 25  # below this many terms the table's launch costs more than it saves
+PROGRAMS_PER_PROCESSOR = 128
+
+
+def _is_across(layout: Layout) -> bool:
+    return layout.elements < SHORT_ROW
+
+
+def _steps(layout: Layout, slots: int) -> dict[str, int]:
+    """How far apart the rows and the slots of a table of `slots` a row lie."""
+    return {"row_step": 1, "slot_step": layout.rows} if _is_across(layout) else {"row_step": slots, "slot_step": 1}
+
+
+def _deposit(across: bool) -> Any:
+    return kernels.deposit_across if across else kernels.deposit_along
+
+
+@cache
+def _lowered(function: Any, shared: bool, dtype: torch.dtype, across: bool = False, *wanted: bool) -> Any:
+    hooks = {"fetch": kernels.fetch, "anywhere": kernels.anywhere, "deposit": _deposit(across)}
+    return gpu.lower(function, **hooks, **mixture.constants(shared, dtype, wanted))
+
+
+def _by_name(**strides: Triple) -> dict[str, int]:
+    return {f"{name}{axis}": stride for name, own in strides.items() for axis, stride in enumerate(own)}
+
+
+@lru_cache(1024)
+def _pack_plan(layout: Layout) -> gpu.Launch:
+    rows, block = (32, 8) if _is_across(layout) else (1, 128)
+    return gpu.Launch(
+        kernels.pack_kernel,
+        (ceil_div(layout.rows, rows),),
+        rows=layout.rows,
+        channels=layout.row_shape[1],
+        count=layout.components,
+        **_steps(layout, layout.slots),
+        **_by_name(**dict(zip("wms", layout.parameter_strides, strict=True))),
+        SHARED=layout.shared,
+        ROWS=rows,
+        BLOCK=block,
+        num_warps=1,
+    )
+
+
+def pack(layout: Layout, parameters: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """Each row's mixture, as `mixture` describes it."""
+    packed = parameters[0].new_empty(layout.rows * layout.slots, dtype=dtype)
+    _pack_plan(layout)(packed, *parameters)
+    return packed
+
+
+def tabulate(layout: Layout, packed: Tensor, cells: int) -> Tensor:
+    """Each row's table, (row, cell, `table.CELL`)."""
+    cubics = packed.new_empty(layout.rows, cells, table.CELL)
+    grid, fit = (layout.rows * cells // SMALL_TILE,), _lowered(table.fit, layout.shared, packed.dtype)
+    sizes = layout.slots, layout.components, cells
+    gpu.launch(kernels.table_kernel, grid, cubics, packed, *sizes, FIT=fit, TILE=SMALL_TILE, num_warps=1)
+    return cubics
+
+
+def _walk(
+    layout: Layout, card: gpu.Card, dtype: torch.dtype, large: int, **strides: Triple
+) -> tuple[int, dict[str, Any]]:
+    """The number of tiles in a group of rows, and the arguments with which both main kernels find their elements."""
+    across, strides["s"] = _is_across(layout), layout.width_strides
+    fills_card = layout.rows * layout.elements >= 16 * large * card.processors
+    wastes_little = 4 * (-layout.elements % large) <= layout.elements
+    tile = large if fills_card and wastes_little and not across else SMALL_TILE
+    spans = [sum((size - 1) * step for size, step in zip(layout.sizes, own, strict=True)) for own in strides.values()]
+    return layout.elements if across else ceil_div(layout.elements, tile), {
+        **{"rows": layout.rows, "elements": layout.elements, "middle": layout.sizes[1], "inner": layout.sizes[2]},
+        **{"slots": layout.slots, "count": layout.components, **_by_name(**strides)},
+        "groups": ceil_div(layout.rows, tile) if across else layout.rows,
+        "rows_first": int(across or strides["x"][2] > 1),
+        "SUMMARISE": _lowered(mixture.summarise, layout.shared, dtype),
+        "TILE": tile,
+        "ACROSS": across,
+        "INDEX": tl.int32 if max(layout.rows * layout.elements, *spans) + tile < 2**31 else tl.int64,
+        "num_warps": 1,
+    }
+
+
+@lru_cache(1024)
+def _forward_plan(
+    layout: Layout, card: gpu.Card, dtype: torch.dtype, x: Triple, out: Triple, *wanted: bool
+) -> tuple[gpu.Launch, int]:
+    cells = layout.table_cells(dtype) if layout.rows * layout.elements * layout.components >= TABLE_TERMS else 0
+    tiles, walk = _walk(layout, card, dtype, FORWARD_TILE, x=x, o=out)
+    launch = gpu.Launch(
+        kernels.forward_kernel,
+        (walk["groups"] * tiles,),
+        for_potential=int(wanted[0]),
+        for_activation=int(wanted[1]),
+        cells=cells,
+        parts=tiles,
+        DERIVATIVES=_lowered(mixture.derivatives, layout.shared, dtype),
+        EXTENT=_lowered(table.extent, layout.shared, dtype),
+        **walk,
+    )
+    return launch, cells
+
+
+def forward(
+    layout: Layout, x: Tensor, parameters: Sequence[Tensor], outputs: Sequence[Tensor], dtype: torch.dtype
+) -> None:
+    """Fill the potential and the activation; an empty one is skipped."""
+    wanted = outputs[0].numel() > 0, outputs[1].numel() > 0
+    strides = layout.strides(x), layout.strides(outputs[wanted[1]])
+    launch, cells = _forward_plan(layout, gpu.card(x), dtype, *strides, *wanted)
+    packed = pack(layout, parameters, dtype)
+    launch(x, parameters[2], packed, tabulate(layout, packed, cells) if cells else None, *outputs)
+
+
+@lru_cache(1024)
+def _backward_plan(
+    layout: Layout, card: gpu.Card, dtype: torch.dtype, wanted: Wanted, given: tuple[bool, bool], *strides: Triple
+) -> tuple[gpu.Launch, gpu.Launch, int]:
+    """The main launch, the one that adds up its partial sums, and how many of those there are."""
+    tiles, walk = _walk(layout, card, dtype, BACKWARD_TILE, **dict(zip("xopa", strides, strict=True)))
+    parts = layout.parts(tiles, ceil_div(PROGRAMS_PER_PROCESSOR * card.processors, walk["groups"]))
+    counts, each, across = layout.sum_counts(wanted), layout.per_component(wanted), _is_across(layout)
+    if card.vendor == "cuda" and dtype == torch.float32:
+        walk["maxnreg"] = BACKWARD_REGISTERS
+    launch = gpu.Launch(
+        kernels.backward_kernel,
+        (walk["groups"] * parts,),
+        has_g_potential=int(given[0]),
+        has_g_activation=int(given[1]),
+        for_x=int(wanted.x),
+        for_each_width=int(wanted.widths and layout.width_per_element),
+        for_row_width=counts[2] * layout.shared,
+        outputs=sum(counts),
+        tiles=tiles,
+        parts=parts,
+        ELEMENTS=_lowered(mixture.element_gradients, layout.shared, dtype),
+        COMPONENTS=_lowered(mixture.component_gradients, layout.shared, dtype, across, *each) if any(each) else None,
+        DEPOSIT=_deposit(across),
+        **walk,
+    )
+    depth, block = (1, 256) if across else (16, 32)
+    total = gpu.Launch(
+        kernels.total_kernel,
+        (ceil_div(layout.rows * max(counts), block),),
+        **dict(zip(("of_weights", "of_means", "of_widths"), counts, strict=True)),
+        rows=layout.rows,
+        parts=parts,
+        **_steps(layout, sum(counts)),
+        PARTS=depth,
+        BLOCK=block,
+        num_warps=2,
+    )
+    return launch, total, parts * layout.rows * sum(counts)
+
+
+def backward(
+    layout: Layout,
+    x: Tensor,
+    parameters: Sequence[Tensor],
+    incoming: Sequence[Tensor | None],
+    gradients: Sequence[Tensor],
+    wanted: Wanted,
+    limit: float,
+) -> None:
+    """Fill the wanted gradients: that of `x`, then each row's of its parameters, the weights' within `limit`."""
+    dtype, (g_potential, g_activation) = gradients[1].dtype, incoming
+    given = g_potential is not None, g_activation is not None
+    strides = map(layout.strides, (x, gradients[0] if wanted.x else None, g_potential, g_activation))
+    launch, total, size = _backward_plan(layout, gpu.card(x), dtype, wanted, given, *strides)
+    packed = pack(layout, parameters, dtype)
+    sums = packed.new_empty(size)
+    sources = g_potential if given[0] else x, g_activation if given[1] else x
+    launch(x, parameters[2], packed, *sources, gradients[0], gradients[3], sums)
+    total(*gradients[1:], sums, limit * mixture.SHRINK)
