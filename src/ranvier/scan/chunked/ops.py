@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ranvier.runtime import backends, checks, ops
-from ranvier.scan.chunked.problem import Operands, Options, new_workspace
+from ranvier.scan.chunked.problem import Operands, Options, operand_dtype, workspace
 
 
 def run(
@@ -26,20 +26,23 @@ def _forward_results(
     softplus: bool,
     return_final: bool,
     keys_first: bool,
-    keep_ungated: bool,
+    keep: bool,
     backend: str,
 ) -> list[Tensor]:
     operands = Operands(*tensors)
-    values = operands.values
-    results = [values.new_empty(values.shape)]
+    new, keys_shape, shape = operands.values.new_empty, operands.keys.shape, operands.values.shape
+    batch, _, heads, channels = shape
+    packed = None if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    results = [new(shape)]
     if return_final:
-        sequences = values.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        heads, channels, keys = values.shape[2], values.shape[3], operands.keys.shape[3]
-        shape = (sequences, heads, keys, channels) if keys_first else (sequences, heads, channels, keys)
-        results.append(values.new_empty(shape, dtype=checks.working_dtype(*tensors)))
-    if keep_ungated:
-        results.append(values.new_empty(values.shape))
-    return results + new_workspace(operands, cu_seqlens) if backend == "triton" else results
+        state = (keys_shape[3], channels) if keys_first else (channels, keys_shape[3])
+        results.append(new((batch if packed is None else packed, heads, *state), dtype=checks.working_dtype(*tensors)))
+    if keep and operands.gates is not None:
+        results.append(new(shape))
+    if backend == "triton":
+        buffers = workspace(keys_shape, heads, channels, packed, operands.keyed, operand_dtype(operands))
+        results += [new(size, dtype=dtype) for size, dtype in buffers[: len(buffers) - (not keep)]]
+    return results
 
 
 @ops.register(_forward_results)
@@ -51,17 +54,17 @@ def chunked_scan_forward(
     softplus: bool,
     return_final: bool,
     keys_first: bool,
-    keep_ungated: bool,
+    keep: bool,
     backend: str,
 ) -> list[Tensor]:
-    """Returns the output, the final state and the output before its gate if asked, and the workspace."""
-    results = _forward_results(
-        tensors, labels, cu_seqlens, numbers, softplus, return_final, keys_first, keep_ungated, backend
-    )
+    """Returns the output, the final state if asked, the output before its gate if `keep`, and the workspace."""
+    results = _forward_results(tensors, labels, cu_seqlens, numbers, softplus, return_final, keys_first, keep, backend)
     final = (results[1].mT if keys_first else results[1]) if return_final else None
+    operands = Operands(*tensors)  # type: ignore[arg-type]
+    keep_ungated = keep and operands.gates is not None
     ungated = results[1 + return_final] if keep_ungated else None
     backends.kernels(__package__, backend).forward(
-        Operands(*tensors),  # type: ignore[arg-type]
+        operands,
         Options(numbers[0], softplus, numbers[1], numbers[2]),
         *(labels, cu_seqlens, results[1 + return_final + keep_ungated :], results[0], final, ungated),
     )
@@ -83,7 +86,7 @@ def chunked_scan_backward(
     cu_seqlens: Tensor | None,
     numbers: Sequence[float],
     softplus: bool,
-    workspace: Sequence[Tensor],
+    kept: Sequence[Tensor],
     ungated: Tensor | None,
     grad: Tensor,
     final_grad: Tensor | None,
@@ -95,7 +98,7 @@ def chunked_scan_backward(
     backends.kernels(__package__, backend).backward(
         Operands(*tensors),  # type: ignore[arg-type]
         Options(numbers[0], softplus, numbers[1], numbers[2]),
-        *(labels, cu_seqlens, workspace, ungated, grad, final_grad, Operands(*grads)),
+        *(labels, cu_seqlens, kept, ungated, grad, final_grad, Operands(*grads)),
     )
     return [grad for grad in grads if grad is not None]
 
@@ -106,12 +109,12 @@ class _Chunked(torch.autograd.Function):
         ctx: Any, options: Options, backend: str, keep: bool, labels: Any, cu_seqlens: Any, *tensors: Any
     ) -> tuple[Tensor, ...]:
         numbers, returned = (options.scale, options.lower, options.upper), 1 + options.return_final
-        keep_ungated = keep and Operands(*tensors).gates is not None
         results = chunked_scan_forward(
             *(tensors, labels, cu_seqlens, numbers, options.softplus),
-            *(options.return_final, options.keys_first, keep_ungated, backend),
+            *(options.return_final, options.keys_first, keep, backend),
         )
         if keep:
+            keep_ungated = Operands(*tensors).gates is not None
             ungated = results[returned] if keep_ungated else None
             ctx.save_for_backward(labels, cu_seqlens, ungated, *tensors, *results[returned + keep_ungated :])
             ctx.options, ctx.numbers, ctx.backend = options, numbers, backend
@@ -124,7 +127,7 @@ class _Chunked(torch.autograd.Function):
         ops.refuse_double_backward("a chunked scan")
         options, needs = ctx.options, ctx.needs_input_grad[5:]
         labels, cu_seqlens, ungated, *saved = ctx.saved_tensors
-        tensors, workspace = saved[: len(needs)], saved[len(needs) :]
+        tensors, kept = saved[: len(needs)], saved[len(needs) :]
         if grad is None:
             values = Operands(*tensors).values
             grad = values.new_zeros(()).expand(values.shape)
@@ -132,7 +135,7 @@ class _Chunked(torch.autograd.Function):
             final_grad = final_grad.mT
         grads = chunked_scan_backward(
             *(tensors, labels, cu_seqlens, ctx.numbers, options.softplus),
-            *(workspace, ungated, grad, final_grad, needs, ctx.backend),
+            *(kept, ungated, grad, final_grad, needs, ctx.backend),
         )
         remaining = iter(grads)
         return None, None, None, None, None, *[next(remaining) if needed else None for needed in needs]

@@ -6,6 +6,7 @@ output[t] = (scale * state[t] @ queries + skip * values) * silu(gates)
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,9 @@ from ranvier.runtime import checks
 from ranvier.runtime.strides import ceil_div
 from ranvier.scan import packing
 
-LEVELS = 6
-CHUNK = 2**LEVELS
-TABLE_ROWS = 4
+CHUNK = 64
+SPAN = 2 * CHUNK
+TABLE_ROWS = 5
 #: The most keys whose state fits on chip, by the bytes of an operand. Wider states are scanned in slices.
 MOST_KEYS = {2: 256, 4: 128, 8: 64}
 
@@ -59,29 +60,26 @@ def operand_dtype(operands: Operands) -> torch.dtype:
     return dtype if operands.queries.dtype == dtype and operands.keys.dtype == dtype else torch.float32
 
 
-def slot_count(batch: int, length: int, cu_seqlens: Tensor | None, size: int = CHUNK) -> int:
-    """How many runs of `size` steps are numbered. Each sequence has at least one."""
-    if cu_seqlens is None:
+def slot_count(batch: int, length: int, packed: int | None, size: int) -> int:
+    """How many runs of `size` steps are numbered, given how many sequences are `packed`. Each has at least one."""
+    if packed is None:
         return batch * torch.sym_max(ceil_div(length, size), 1)
-    return packing.slot_count(cu_seqlens.shape[0] - 1, length, size)
+    return packing.slot_count(packed, length, size)
 
 
-def new_workspace(operands: Operands, cu_seqlens: Tensor | None) -> list[Tensor]:
-    """What the GPU works out once for a call, and keeps for its backward pass."""
-    batch, length, groups, keys = operands.keys.shape
-    new, heads, dtype = operands.keys.new_empty, operands.values.shape[2], operand_dtype(operands)
-    slots = slot_count(batch, length, cu_seqlens)
-    pairs = new((slots, groups, CHUNK, CHUNK), dtype=dtype)
-    if not operands.keyed:
-        # Differences of running sums need more digits than the products that they weigh.
-        precise = torch.float32 if dtype.itemsize == 2 else torch.float64
-        return [pairs, new((slots, heads, TABLE_ROWS, CHUNK), dtype=precise)]
-    decays = new((slots, heads, keys), dtype=torch.promote_types(dtype, torch.float32))
-    readers, writers = new(operands.keys.shape, dtype=dtype), new(operands.keys.shape, dtype=dtype)
-    # Log gates are summed by matrix products, in a dtype that keeps at least as many digits as the results need.
-    gate_dtype = torch.float16 if dtype.itemsize == 2 else dtype
-    masks = new((LEVELS, CHUNK, CHUNK), dtype=gate_dtype), new((2 * LEVELS, CHUNK, CHUNK), dtype=dtype)
-    return [pairs, decays, readers, writers, *masks]
+def workspace(
+    keys_shape: Sequence[int], heads: int, channels: int, packed: int | None, keyed: bool, dtype: torch.dtype
+) -> list[tuple[Sequence[int], torch.dtype]]:
+    """The shapes and dtypes of what a GPU's forward pass leaves for its backward pass. The states come last."""
+    batch, length, groups, keys = keys_shape
+    slots = slot_count(batch, length, packed, CHUNK if keyed else SPAN)
+    states = ((slots, heads, channels, ceil_div(keys, 16) * 16), dtype)
+    if keyed:
+        decays = ((slots, heads, keys), torch.promote_types(dtype, torch.float32))
+        return [((slots, heads, CHUNK, CHUNK), dtype), decays, (keys_shape, dtype), (keys_shape, dtype), states]
+    # Differences of running sums need more digits than the products that they weigh.
+    tables = ((slots, heads, TABLE_ROWS, SPAN), torch.float32 if dtype.itemsize == 2 else torch.float64)
+    return [((2 * slots, groups, CHUNK, CHUNK), dtype), tables, states]
 
 
 def strided(tensor: Tensor | None) -> Any:

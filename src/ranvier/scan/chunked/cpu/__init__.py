@@ -14,8 +14,10 @@ from ranvier.scan.chunked.cpu import kernels
 from ranvier.scan.chunked.problem import Operands, Options, strided, strided_state
 
 
-def _by_step(tensor: Tensor) -> Any:
-    return tensor, (*tensor.stride(), 0)[:4]
+def _sequence(tensor: Tensor) -> Any:
+    """A (b, l, h) or (b, l, h, channels) tensor. Adjacent channels are a variant of their own, with less to compile."""
+    batch, step, head, channel = (*tensor.stride(), 1)[:4]
+    return tensor, (batch, step, head, None if channel == 1 or tensor.shape[3] == 1 or not tensor.numel() else channel)
 
 
 class _Call:
@@ -43,7 +45,7 @@ class _Call:
             offsets = packing.safe_offsets(cu_seqlens, length, "numba")
             self.sequences, self.longest = len(cu_seqlens) - 1, int(offsets[:-1].diff().max())
         self.inputs = (
-            (*map(strided, operands[:3]), _by_step(log_gates), _by_step(self.steps)),
+            tuple(map(_sequence, (*operands[:3], log_gates, self.steps))),
             (skip, (0, 0, *skip.stride(), 0)[:4]),
             strided(labels),
             offsets,
@@ -62,8 +64,8 @@ class _Call:
         vectors = 1 if min(channels, keys) <= lanes else 2
         self.constants = {"lanes": lanes, "KEYED": operands.keyed, "ROWS": 16 // vectors, "VECTORS": vectors}
         key_pitch, channel_pitch = (ceil_div(size, 32) * 32 + lanes for size in (keys, channels))
-        blocks = kernels.BLOCKS // 2 * (kernels.STEPS + 1) * (key_pitch + channel_pitch)
-        self.scratch = cpu.Scratch(blocks + kernels.STATES * key_pitch * channel_pitch, self.dtype)
+        row = len(kernels.KEY_BLOCKS) * key_pitch + len(kernels.CHANNEL_BLOCKS) * channel_pitch
+        self.scratch = cpu.Scratch((kernels.STEPS + 1) * row + 2 * key_pitch * channel_pitch, self.dtype)
         self.zero = zero
 
     def copy_of(self, state: Tensor | None, buffer: Tensor | None = None) -> Tensor:
@@ -86,7 +88,9 @@ def forward(
 ) -> None:
     call = _Call(operands, options, labels, cu_seqlens)
     states, inner = call.copy_of(operands.initial, final), outputs if ungated is None else ungated
-    call.launch(kernels.forward_kernel, strided_state(states), strided(inner), options.scale, call.sizes, call.scratch)
+    call.launch(
+        kernels.forward_kernel, strided_state(states), _sequence(inner), options.scale, call.sizes, call.scratch
+    )
     if operands.gates is not None:
         torch.mul(inner, F.silu(operands.gates.to(call.dtype)), out=outputs)
 
@@ -124,8 +128,8 @@ def backward(
     state_grads, longest = call.copy_of(final_grad), call.longest * wants_keys
     call.launch(
         kernels.backward_kernel,
-        *(strided_state(initial), strided(grad), strided_state(state_grads)),
-        tuple(map(_by_step, (*shared, value_grads, gate_grads, step_grads, skip_grads))),
+        *(strided_state(initial), _sequence(grad), strided_state(state_grads)),
+        tuple(map(_sequence, (*shared, gate_grads, value_grads, step_grads, skip_grads))),
         *((wants_values, wants_keys), options.scale, call.sizes, call.scratch),
         (
             cpu.Scratch(ceil_div(longest, kernels.STEPS) * channels * keys, call.dtype),

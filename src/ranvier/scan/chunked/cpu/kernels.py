@@ -1,267 +1,249 @@
-"""The chunked scan's CPU kernels. A task takes one sequence and a run of the heads of one group."""
+"""The chunked scan's CPU kernels, staged whole. A task takes one sequence and a run of the heads of one group."""
 
+from types import SimpleNamespace
+
+from ranvier.runtime import control
 from ranvier.runtime.maths import staged, xp
 from ranvier.scan.chunked.cpu.blocks import (
     advance,
+    at,
     clear,
     drain,
     fill,
     get,
-    number,
     padded,
     put,
-    read,
     row_product,
     transposed,
+    vectors,
     view,
-    write,
 )
 
 STEPS = 64
-#: How many blocks of STEPS + 1 rows, and how many states, the scratch memory must hold.
-BLOCKS, STATES = 8, 2
+# The blocks in scratch memory, each of STEPS + 1 rows. Two states follow them.
+KEY_BLOCKS = ("query", "key", "decay", "key_sums")
+CHANNEL_BLOCKS = ("value", "written", "grad", "sums")
 
 # Set by each launch: whether each key has a gate of its own.
 KEYED = False
 
 
-@staged
-def _carve(scratch, key_pitch, channel_pitch):
-    """Blocks for queries, keys, decays and sums by key, for values, written values, grads and sums by channel, and
-    two states: one with a row for each key, one with a row for each channel."""
-    blocks = []
-    for pitch in [key_pitch] * 4 + [channel_pitch] * 4:
-        blocks.append((scratch, pitch))
-        scratch += pitch * (STEPS + 1)
-    return (*blocks, (scratch, channel_pitch), (scratch + key_pitch * channel_pitch, key_pitch))
-
-
-@staged
-def _decays(block, first_row, keys_are_rows):
-    """The `decays` of `advance`. `keys_are_rows` is None when they are the columns."""
-    block = (block[0] + first_row * block[1], block[1])
-    if not KEYED:
-        return block, None, None
-    return (None, None, block) if keys_are_rows is None else (None, block, None)
-
-
-def _locate(task, offsets, sizes):
-    """The sequence, its batch row, start and end, then the group, the share of it, and that share's heads."""
-    _, length, heads, groups, _, _, shares, packed, sequences = sizes
-    # A thread takes neighbouring tasks. Sequences come last, so that long and short ones are spread evenly.
+def _locate(task, inputs, skip, labels, offsets, sizes, scratch):
+    """A task's inputs, place and blocks, by name."""
+    batches, length, heads, groups, channels, keys, shares, packed, sequences = sizes
+    # A thread takes neighbouring tasks. Sequences change fastest, so that long and short ones are spread evenly.
     sequence, group, share = task % sequences, task // sequences % groups, task // (sequences * groups)
-    members = heads // groups
-    first, beyond = group * members + members * share // shares, group * members + members * (share + 1) // shares
-    if packed:
-        return sequence, 0, offsets[sequence], offsets[sequence + 1], group, share, first, beyond
-    return sequence, sequence, 0, length, group, share, first, beyond
+    batch, begin, end, members = xp.where(packed, 0, sequence), control.Cell(0), control.Cell(length), heads // groups
+    with control.when(packed):
+        begin.value, end.value = offsets[sequence], offsets[sequence + 1]
+    job = SimpleNamespace(inputs=inputs, skip=skip, channels=channels, keys=keys, sequence=sequence, group=group)
+    job.batch, job.begin, job.end, job.shared_row = batch, begin.value, end.value, share * batches + batch
+    job.labels = (labels[0] + batch * labels[1][0], labels[1][1], None)
+    job.heads = [group * members + members * edge // shares for edge in (share, share + 1)]
+    # The extra vector keeps rows from falling into the same few cache sets.
+    key_pitch, channel_pitch = padded(keys) + xp.LANES, padded(channels) + xp.LANES
+    for names, pitch in ((KEY_BLOCKS, key_pitch), (CHANNEL_BLOCKS, channel_pitch)):
+        for name in names:
+            setattr(job, name, (scratch, pitch, None))
+            scratch += pitch * (STEPS + 1)
+    job.by_key, job.by_channel = (scratch, channel_pitch, None), (scratch + key_pitch * channel_pitch, key_pitch, None)
+    return job
 
 
-def _restarts(labels, batch, begin, step):
-    row, stride = labels[0] + batch * labels[1][0], labels[1][1]
-    return step > begin and row[step * stride] != row[(step - 1) * stride]
+def _restarts(job, step):
+    return at(job.labels, step)[0] != at(job.labels, xp.maximum(step - 1, job.begin))[0]
 
 
-def _block_end(labels, batch, begin, end, start):
-    """Blocks end at multiples of STEPS from the sequence's start, and where the state restarts."""
-    limit, stop = min(end, start + STEPS - (start - begin) % STEPS), start + 1
-    while stop < limit and not _restarts(labels, batch, begin, stop):
-        stop += 1
-    return stop
+def _blocks(job):
+    """Yields the start and size of each block. They end every STEPS steps, and where the state restarts."""
+    start = control.Cell(job.begin)
+    for _ in control.as_long_as(lambda: start.value < job.end):
+        last = xp.minimum(job.end, start.value + STEPS - (start.value - job.begin) % STEPS) - 1
+        stop = control.Cell(last + 1)
+        for step in control.loop(last, start.value, -1):
+            stop.value = xp.where(_restarts(job, step), step, stop.value)
+        yield start.value, stop.value - start.value
+        start.value = stop.value
 
 
-def _block_start(labels, batch, begin, stop):
-    start = stop - 1
-    while (start - begin) % STEPS and not _restarts(labels, batch, begin, start):
-        start -= 1
-    return start
+def _blocks_backwards(job):
+    stop = control.Cell(job.end)
+    for _ in control.as_long_as(lambda: stop.value > job.begin):
+        start = control.Cell(stop.value - 1 - (stop.value - 1 - job.begin) % STEPS)
+        for step in control.loop(start.value + 1, stop.value):
+            start.value = xp.where(_restarts(job, step), step, start.value)
+        yield start.value, stop.value - start.value
+        stop.value = start.value
 
 
-def _fill_block(blocks, inputs, batch, start, group, head, count, channels, keys):
-    query, key, decay, _, value, written = blocks[:6]
-    fill(query, view(inputs[0], batch, start, group), count, keys)
-    fill(key, view(inputs[1], batch, start, group), count, keys)
-    fill(value, view(inputs[2], batch, start, head), count, channels)
-    log_gates, step_sizes = view(inputs[3], batch, start, head), view(inputs[4], batch, start, head)
-    for step in range(count):
-        for column in range(0, padded(channels), xp.LANES):
-            put(written, step, column, get(value, step, column) * number(step_sizes, step, 0))
-        if KEYED:
-            for column in range(0, padded(keys), xp.LANES):
-                put(decay, step, column, xp.exp(read(log_gates, step, column, keys)))
-        else:
-            put(decay, step, 0, xp.full(xp.exp(number(log_gates, step, 0))))
+def _fill_block(job, head, start, count):
+    queries, keys = (view(tensor, job.batch, start, job.group) for tensor in job.inputs[:2])
+    values, log_gates, step_sizes = (view(tensor, job.batch, start, head) for tensor in job.inputs[2:])
+    for step in control.loop(0, count):
+        for column in vectors(padded(job.keys)):
+            put(job.query, step, column, get(queries, step, column, job.keys))
+            put(job.key, step, column, get(keys, step, column, job.keys))
+            if KEYED:
+                put(job.decay, step, column, xp.exp(get(log_gates, step, column, job.keys)))
+        if not KEYED:
+            at(job.decay, step)[0] = xp.exp(at(log_gates, step)[0])
+        for column in vectors(padded(job.channels)):
+            xp.prefetch(at(values, step + STEPS, column))
+            value = get(values, step, column, job.channels)
+            put(job.value, step, column, value)
+            put(job.written, step, column, value * at(step_sizes, step)[0])
 
 
+def _advance_by_key(job, count, backwards, readers, writers, values):
+    """Going backwards, a step meets the decay of the step after it."""
+
+    def decay(step, row, column):
+        return at(job.decay, step + backwards, row if KEYED else 0)[0]
+
+    advance(job.by_key, job.keys, job.channels, count, backwards, readers, writers, values, job.sums, decay)
+
+
+def _advance_by_channel(job, count, backwards, readers, writers, values):
+    def decay(step, row, column):
+        return get(job.decay, step + backwards, column) if KEYED else at(job.decay, step + backwards)[0]
+
+    advance(job.by_channel, job.channels, job.keys, count, backwards, readers, writers, values, job.key_sums, decay)
+
+
+@staged
 def forward_kernel(task, inputs, skip, labels, offsets, states, outputs, scale, sizes, scratch):
     """`inputs` are queries, keys, values, log gates and step sizes. `states` go from initial to final in place."""
-    channels, keys = sizes[4], sizes[5]
-    sequence, batch, begin, end, group, _, first, beyond = _locate(task, offsets, sizes)
-    blocks = _carve(scratch, padded(keys) + xp.LANES, padded(channels) + xp.LANES)
-    query, key, decay, _, value, written, _, sums, state, _ = blocks
-    for head in range(first, beyond):
-        own_state, skips = transposed(view(states, sequence, 0, head)), view(skip, 0, 0, head)
-        clear(state, padded(keys))
-        fill(state, own_state, keys, channels)
-        start = begin
-        while start < end:
-            count = _block_end(labels, batch, begin, end, start) - start
-            if _restarts(labels, batch, begin, start):
-                clear(state, padded(keys))
-            _fill_block(blocks, inputs, batch, start, group, head, count, channels, keys)
-            advance(state, keys, channels, (0, count, 1), query, key, written, sums, _decays(decay, 0, True))
-            output = view(outputs, batch, start, head)
-            for step in range(count):
-                own = row_product(query, key, step, keys)
-                for column in range(0, channels, xp.LANES):
-                    total = scale * (get(sums, step, column) + own * get(written, step, column))
-                    total += read(skips, 0, column, channels) * get(value, step, column)
-                    write(output, step, column, channels, total)
-            start += count
-        drain(own_state, state, keys, channels)
+    job = _locate(task, inputs, skip, labels, offsets, sizes, scratch)
+    for head in control.loop(*job.heads):
+        state = transposed(view(states, job.sequence, 0, head))
+        clear(job.by_key, padded(job.keys))
+        fill(job.by_key, state, job.keys, job.channels)
+        for start, count in _blocks(job):
+            with control.when(_restarts(job, start)):
+                clear(job.by_key, job.keys)
+            _fill_block(job, head, start, count)
+            _advance_by_key(job, count, False, job.query, job.key, job.written)
+            for step in control.loop(0, count):
+                own = row_product(job.query, job.key, step, job.keys)
+                for column in vectors(job.channels):
+                    total = scale * (get(job.sums, step, column) + own * get(job.written, step, column))
+                    total += get(view(skip, 0, 0, head), 0, column, job.channels) * get(job.value, step, column)
+                    put(view(outputs, job.batch, start, head), step, column, total, job.channels)
+        drain(state, job.by_key, job.keys, job.channels)
 
 
-def _add_key_grads(target, sums, own_factor, other, factor, terms, step, keys):
-    """Add a step's gradient for its query (or key) to `target`, and leave in `sums` its terms of the loss."""
-    for column in range(0, keys, xp.LANES):
-        through_state = get(sums, step, column) * factor
-        total = read(target, step, column, keys) + through_state + own_factor * get(other, step, column)
-        write(target, step, column, keys, total)
-        put(sums, step, column, through_state * get(terms, step, column))
+def _add_key_grads(job, target, own_side, other_side, count, scale):
+    """Add a block's gradients for its queries (or keys) to `target`, and leave in `key_sums` their terms of the loss:
+    by key, or summed into the first column."""
+    for step in control.loop(0, count):
+        own, terms = row_product(job.grad, job.written, step, job.channels), control.Cell(xp.full(0.0))
+        for column in vectors(job.keys):
+            through_state = get(job.key_sums, step, column) * scale
+            total = through_state + own * scale * get(other_side, step, column)
+            put(target, step, column, get(target, step, column, job.keys) + total, job.keys)
+            terms.value = through_state * get(own_side, step, column) + (0.0 if KEYED else terms.value)
+            put(job.key_sums, step, column, terms.value)
+        if not KEYED:
+            at(job.key_sums, step)[0] = xp.sum(terms.value)
 
 
-def _row_sum(block, row, width):
-    total = xp.full(0.0)
-    for column in range(0, width, xp.LANES):
-        total += get(block, row, column)
-    return xp.sum(total)
+def _kept(job, kept, start):
+    """Views of the state that enters a block, and of the terms that its steps take from earlier ones."""
+    checkpoints, taken = kept
+    width, done = job.keys if KEYED else 1, start - job.begin
+    return (checkpoints + done // STEPS * job.channels * job.keys, job.keys, None), (taken + done * width, width, None)
 
 
-def _query_pass(blocks, inputs, labels, initial, grads, query_grads, scale, place, sizes, checkpoints, taken):
-    """Forwards: the queries' gradient. Keeps the state entering each block and the terms that each step takes."""
-    sequence, batch, begin, end, group, row, head = place
-    channels, keys = sizes[4], sizes[5]
-    query, key, decay, sums, _, written, grad, _, _, state = blocks
-    clear(state, padded(channels))
-    fill(state, view(initial, sequence, 0, head), channels, keys)
-    start = begin
-    while start < end:
-        count = _block_end(labels, batch, begin, end, start) - start
-        if _restarts(labels, batch, begin, start):
-            clear(state, padded(channels))
-        elif (start - begin) % STEPS == 0:
-            drain((checkpoints + (start - begin) // STEPS * channels * keys, keys, 1), state, channels, keys)
-        _fill_block(blocks, inputs, batch, start, group, head, count, channels, keys)
-        fill(grad, view(grads, batch, start, head), count, channels)
-        advance(state, channels, keys, (0, count, 1), grad, written, key, sums, _decays(decay, 0, None))
-        target = view(query_grads, row, start, group)
-        for step in range(count):
-            _add_key_grads(
-                target, sums, scale * row_product(grad, written, step, channels), key, scale, query, step, keys
-            )
-            if not KEYED:
-                taken[start - begin + step] = _row_sum(sums, step, keys)
+def _query_pass(job, head, initial, grads, query_grads, scale, kept):
+    clear(job.by_channel, padded(job.channels))
+    fill(job.by_channel, view(initial, job.sequence, 0, head), job.channels, job.keys)
+    for start, count in _blocks(job):
+        checkpoint, taken = _kept(job, kept, start)
+        with control.when(_restarts(job, start)):
+            clear(job.by_channel, job.channels)
+        with control.when((start - job.begin) % STEPS == 0):
+            drain(checkpoint, job.by_channel, job.channels, job.keys)
+        _fill_block(job, head, start, count)
+        fill(job.grad, view(grads, job.batch, start, head), count, job.channels)
+        _advance_by_channel(job, count, False, job.grad, job.written, job.key)
+        _add_key_grads(job, view(query_grads, job.shared_row, start, job.group), job.query, job.key, count, scale)
+        drain(taken, job.key_sums, count, taken[1])
+
+
+def _gate_grads(job, target, checkpoint, taken, restarts, count):
+    """A log gate's gradient is the sum of the terms that cross it. That is worked out at a block's first step, and
+    from there each step drops the terms that it takes and adds those that it gives."""
+
+    def follow(crossing, column, width):
+        running = control.Cell(crossing * get(job.decay, 0, column))
+        for step in control.loop(0, count):
+            put(target, step, column, xp.where(get(job.decay, step, column) == 0.0, 0.0, running.value), width)
+            running.value += get(job.key_sums, step, column) - get(taken, step, column, width)
+
+    crossing = control.Cell(xp.full(0.0))
+    for column in vectors(job.keys):
+        for channel in control.loop(0, xp.where(restarts, 0, job.channels)):
+            crossing.value += get(job.by_channel, channel, column) * get(checkpoint, channel, column, job.keys)
         if KEYED:
-            drain((taken + (start - begin) * keys, keys, 1), sums, count, keys)
-        start += count
-
-
-def _gate_grads(target, blocks, checkpoint, taken, restarts, count, channels, keys):
-    """A log gate's gradient is the sum of the terms that cross it. It is exact at a block's first step, and from
-    there each step drops the terms that it takes and adds those that it gives."""
-    decay, given, state_grad = blocks[2], blocks[3], blocks[9]
-    total = xp.full(0.0)
-    for column in range(0, keys, xp.LANES):
-        crossing = xp.full(0.0)
-        for channel in range(0 if restarts else channels):
-            crossing += get(state_grad, channel, column) * read((checkpoint, keys, 1), channel, column, keys)
-        if KEYED:
-            crossing *= get(decay, 0, column)
-            for step in range(count):
-                write(target, step, column, keys, xp.where(get(decay, step, column) == 0.0, 0.0, crossing))
-                crossing += get(given, step, column) - read((taken, keys, 1), step, column, keys)
-        total += crossing
+            follow(crossing.value, column, job.keys)
+            crossing.value = 0.0
     if not KEYED:
-        running = xp.sum(total) * number(decay, 0, 0)
-        for step in range(count):
-            target[0][step * target[1]] = xp.where(number(decay, step, 0) == 0.0, 0.0, running)
-            running += _row_sum(given, step, keys) - taken[step]
+        follow(xp.sum(crossing.value), 0, 1)
 
 
-def _value_grads(blocks, skips, step_sizes, targets, count, channels, keys):
-    """The gradients of the values, step sizes and skip, from what the keys have read of the state's gradient."""
-    query, key, _, _, value, _, grad, sums = blocks[:8]
-    value_grads, step_grads, skip_grads = targets
-    for step in range(count):
-        own, step_grad = row_product(query, key, step, keys), xp.full(0.0)
-        for column in range(0, channels, xp.LANES):
-            incoming, here = get(grad, step, column), get(value, step, column)
-            total = get(sums, step, column) + own * incoming
-            step_grad += total * here
-            total = total * number(step_sizes, step, 0) + read(skips, 0, column, channels) * incoming
-            write(value_grads, step, column, channels, total)
-            write(skip_grads, 0, column, channels, read(skip_grads, 0, column, channels) + incoming * here)
-        step_grads[0][step * step_grads[1]] = xp.sum(step_grad)
+def _value_grads(job, head, start, count, value_grads, step_grads, skip_grads):
+    """From what the keys have read of the state's gradient."""
+    step_sizes, skip = view(job.inputs[4], job.batch, start, head), view(job.skip, 0, 0, head)
+    skip_grad = view(skip_grads, job.sequence, 0, head)
+    for step in control.loop(0, count):
+        own, step_grad = row_product(job.query, job.key, step, job.keys), control.Cell(xp.full(0.0))
+        for column in vectors(job.channels):
+            grad, value = get(job.grad, step, column), get(job.value, step, column)
+            total = get(job.sums, step, column) + own * grad
+            step_grad.value += total * value
+            total = total * at(step_sizes, step)[0] + get(skip, 0, column, job.channels) * grad
+            put(view(value_grads, job.batch, start, head), step, column, total, job.channels)
+            put(skip_grad, 0, column, get(skip_grad, 0, column, job.channels) + grad * value, job.channels)
+        at(view(step_grads, job.batch, start, head), step)[0] = xp.sum(step_grad.value)
 
 
+@staged
 def backward_kernel(
     task, inputs, skip, labels, offsets, initial, grads, state_grads, results, wanted, scale, sizes, scratch, kept
 ):
-    """`results` are the gradients of queries and keys (a batch for each share, added to), of values, log gates, step
+    """`results` are the gradients of queries and keys (a batch for each share, added to), of log gates, values, step
     sizes and skip (a row for each sequence, added to). `state_grads` go from final to initial in place."""
-    channels, keys = sizes[4], sizes[5]
-    sequence, batch, begin, end, group, share, first, beyond = _locate(task, offsets, sizes)
-    blocks = _carve(scratch, padded(keys) + xp.LANES, padded(channels) + xp.LANES)
-    query, key, decay, key_sums, _, written, grad, sums, by_key, by_channel = blocks
-    row, (checkpoints, taken), (wants_values, wants_keys) = share * sizes[0] + batch, kept, wanted
-    for head in range(first, beyond):
-        if wants_keys:
-            place = (sequence, batch, begin, end, group, row, head)
-            _query_pass(blocks, inputs, labels, initial, grads, results[0], scale, place, sizes, checkpoints, taken)
-        own_state = view(state_grads, sequence, 0, head)
-        clear(by_key, padded(keys))
-        clear(by_channel, padded(channels))
-        fill(by_key, transposed(own_state), keys, channels)
-        fill(by_channel, own_state, channels, keys)
-        stop = end
-        while stop > begin:
-            start = _block_start(labels, batch, begin, stop)
-            count, restarts = stop - start, _restarts(labels, batch, begin, start)
-            # Going backwards, a step meets the decay of the step after it, which may be the last block's first.
-            for column in range(0, padded(keys), xp.LANES):
-                put(decay, count, column, get(decay, 0, column) if stop < end else xp.full(1.0))
-            _fill_block(blocks, inputs, batch, start, group, head, count, channels, keys)
-            fill(grad, view(grads, batch, start, head), count, channels)
-            for step in range(count):
-                for column in range(0, keys, xp.LANES):
-                    put(query, step, column, get(query, step, column) * scale)
-            steps = (count - 1, -1, -1)
-            if wants_values:
-                advance(by_key, keys, channels, steps, key, query, grad, sums, _decays(decay, 1, True))
-                targets = (
-                    view(results[2], batch, start, head),
-                    view(results[4], batch, start, head),
-                    view(results[5], sequence, 0, head),
-                )
-                step_sizes = view(inputs[4], batch, start, head)
-                _value_grads(blocks, view(skip, 0, 0, head), step_sizes, targets, count, channels, keys)
-            if wants_keys:
-                advance(by_channel, channels, keys, steps, written, grad, query, key_sums, _decays(decay, 1, None))
-                target = view(results[1], row, start, group)
-                for step in range(count):
-                    own = row_product(grad, written, step, channels)
-                    _add_key_grads(target, key_sums, own, query, 1.0, key, step, keys)
-                checkpoint = checkpoints + (start - begin) // STEPS * channels * keys
-                earlier = taken + (start - begin) * (keys if KEYED else 1)
-                _gate_grads(
-                    view(results[3], batch, start, head), blocks, checkpoint, earlier, restarts, count, channels, keys
-                )
-            if restarts:
-                clear(by_key, padded(keys))
-                clear(by_channel, padded(channels))
-            stop = start
-        if wants_values and begin < end:
-            for index in range(keys):
-                for column in range(0, channels, xp.LANES):
-                    put(by_key, index, column, get(by_key, index, column) * number(decay, 0, index if KEYED else 0))
-            drain(transposed(own_state), by_key, keys, channels)
+    job = _locate(task, inputs, skip, labels, offsets, sizes, scratch)
+    wants_values, wants_keys = wanted
+    for head in control.loop(*job.heads):
+        with control.when(wants_keys):
+            _query_pass(job, head, initial, grads, results[0], scale, kept)
+        state_grad = view(state_grads, job.sequence, 0, head)
+        clear(job.by_key, padded(job.keys))
+        clear(job.by_channel, padded(job.channels))
+        fill(job.by_key, transposed(state_grad), job.keys, job.channels)
+        fill(job.by_channel, state_grad, job.channels, job.keys)
+        for column in vectors(padded(job.keys)):
+            put(job.decay, 0, column, xp.full(1.0))
+        for start, count in _blocks_backwards(job):
+            for column in vectors(padded(job.keys)):
+                put(job.decay, count, column, get(job.decay, 0, column))
+            _fill_block(job, head, start, count)
+            fill(job.grad, view(grads, job.batch, start, head), count, job.channels)
+            for index in vectors(count * job.query[1]):
+                put(job.query, 0, index, get(job.query, 0, index) * scale)
+            with control.when(wants_values):
+                _advance_by_key(job, count, True, job.key, job.query, job.grad)
+                _value_grads(job, head, start, count, *results[3:])
+            with control.when(wants_keys):
+                _advance_by_channel(job, count, True, job.written, job.grad, job.query)
+                _add_key_grads(job, view(results[1], job.shared_row, start, job.group), job.key, job.query, count, 1.0)
+                gate_grads = view(results[2], job.batch, start, head)
+                _gate_grads(job, gate_grads, *_kept(job, kept, start), _restarts(job, start), count)
+            with control.when(_restarts(job, start)):
+                clear(job.by_key, job.keys)
+                clear(job.by_channel, job.channels)
+        for key in control.loop(0, job.keys):
+            for column in vectors(job.channels):
+                decayed = get(job.by_key, key, column) * at(job.decay, 0, key if KEYED else 0)[0]
+                put(transposed(state_grad), key, column, decayed, job.channels)

@@ -1,7 +1,7 @@
 """Launches the chunked scan on a GPU.
 
-Forward: prepare each chunk in parallel, then sweep. Backward: sweep again for the states that enter the chunks, sweep
-in reverse for the gradients of those that leave them, and from the two finish each chunk in parallel.
+Forward: prepare the chunks in parallel, then sweep, keeping some of the states. Backward: sweep in reverse for the
+gradients of the values and of those states, and from the states and their gradients finish the chunks in parallel.
 """
 
 from collections.abc import Sequence
@@ -11,112 +11,65 @@ import torch
 from torch import Tensor
 
 from ranvier.runtime import gpu
-from ranvier.runtime.strides import ceil_div
 from ranvier.scan import packing
-from ranvier.scan.chunked.gpu import keyed, plan, scalar, sweep
-from ranvier.scan.chunked.problem import (
-    CHUNK,
-    LEVELS,
-    MOST_KEYS,
-    Operands,
-    Options,
-    operand_dtype,
-    slot_count,
-    strided,
-    strided_state,
-)
+from ranvier.scan.chunked.gpu import plan as plans
+from ranvier.scan.chunked.problem import SPAN, Operands, Options, strided, strided_state
 
-_FAR_STRIDE = 2**31 // (2 * max(MOST_KEYS.values()))
+_NEAR = 2**31 // 1024
 
 
-def _is_far(*tensors: Tensor | None) -> bool:
+def _is_far(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether the elements of a tile may lie 2 ** 31 apart."""
     for tensor in tensors:
-        if tensor is not None and max(strides := tensor.stride()) >= _FAR_STRIDE:
-            reach = (CHUNK * strides[1] + tensor.shape[2] * strides[2] + tensor.shape[-1] * strides[-1]) * 2
-            if reach >= 2**31:
-                return True
+        if tensor is not None:
+            _, step, head, channel = tensor.stride()
+            if step + head + channel >= _NEAR:
+                _, _, heads, channels = tensor.shape
+                if 2 * (SPAN * step + heads * head + channels * channel) >= 2**31:
+                    return True
     return False
 
 
-class _Call:
-    """What the launches of one pass share."""
-
-    def __init__(
-        self, operands: Operands, cu_seqlens: Tensor | None, workspace: Sequence[Tensor], *others: Tensor | None
-    ) -> None:
-        values, self.cu_seqlens = operands.values, cu_seqlens
-        self.batch, self.length, self.heads, self.channels = values.shape
-        _, _, self.groups, self.keys = operands.keys.shape
-        self.dtype, self.card = operand_dtype(operands), gpu.card(values)
-        self.real = torch.promote_types(self.dtype, torch.float32)
-        self.pairs, self.tables, *decayed = workspace
-        self.slots = self.pairs.shape[0]
-        self.readers, self.writers = map(strided, decayed[:2] or operands[:2])
-        self.masks = decayed[2:]
-        far = _is_far(*operands[:3], operands.log_gates if decayed else None, operands.gates, operands.initial, *others)
-        precision = gpu.dot_precision() if self.dtype == torch.float32 else "ieee"
-        sizes = (self.heads, self.groups, self.channels, self.keys)
-        self.plan = plan.choose(sizes, bool(decayed), self.dtype, precision, far, self.card)
-        if cu_seqlens is None:
-            self.packing: tuple[Any, ...] = (None, self.batch, self.length)
-        else:
-            offsets = packing.safe_offsets(cu_seqlens, self.length, "triton")
-            self.packing = (offsets, cu_seqlens.shape[0] - 1, self.length)
-
-    def new_states(self, count: int, dtype: torch.dtype) -> Tensor:
-        return self.pairs.new_empty((count, self.heads, self.channels, ceil_div(self.keys, 16) * 16), dtype=dtype)
-
-    def sweep(
-        self,
-        values: Tensor,
-        initial: Tensor | None,
-        *,
-        reverse: bool = False,
-        skip: Tensor | None = None,
-        gates: Tensor | None = None,
-        outputs: Tensor | None = None,
-        ungated: Tensor | None = None,
-        final: Tensor | None = None,
-        states: Tensor | None = None,
-    ) -> None:
-        chosen = self.plan
-        readers, writers = (self.writers, self.readers) if reverse else (self.readers, self.writers)
-        constants, programs = chosen.outputs, chosen.output_programs
-        if outputs is None:
-            constants, programs, readers, skip = chosen.states, chosen.state_programs, None, None
-        span = plan.span(self.batch, self.length, programs, self.card)
-        pieces = slot_count(self.batch, self.length, self.cu_seqlens, span * CHUNK)
-        inputs = (writers, strided(values), self.pairs, self.tables)
-        if span * CHUNK < self.length:
-            summaries = self.new_states(pieces, self.real)
-            decays = summaries.new_empty((pieces, self.heads, self.keys))
-            gpu.launch(
-                sweep.sweep_kernel,
-                (pieces * chosen.state_programs,),
-                *(None, *inputs, None, None, None, summaries, decays, None, None, None, None, *self.packing, span),
-                **chosen.states,
-                REVERSE=reverse,
-                SUMMARISE=True,
-            )
-        else:
-            summaries = decays = self.pairs.new_empty(1, dtype=self.real)
-        gpu.launch(
-            sweep.sweep_kernel,
-            (pieces * programs,),
-            *(readers, *inputs, None if skip is None else (skip, (*skip.stride(), 0)[:2]), strided(gates)),
-            *(strided_state(initial), summaries, decays, strided(outputs), strided(ungated)),
-            *(strided_state(final), states, *self.packing, span),
-            **constants,
-            REVERSE=reverse,
-            SUMMARISE=False,
-        )
+def _begin(
+    operands: Operands, options: Options, cu_seqlens: Tensor | None, dtype: torch.dtype, *others: Tensor | None
+) -> tuple[plans.Plan, Tensor | None]:
+    """The plan, and offsets that are safe to index with."""
+    queries, keys, values = operands[:3]
+    is_keyed, packed, offsets = operands.keyed, None, None
+    if cu_seqlens is not None:
+        packed, offsets = cu_seqlens.shape[0] - 1, packing.safe_offsets(cu_seqlens, values.shape[1], "triton")
+    far = _is_far((*operands[:3], operands.log_gates if is_keyed else None, operands.gates, operands.initial, *others))
+    precision = gpu.dot_precision() if dtype == torch.float32 else "ieee"
+    plan = plans.choose(
+        values.shape, keys.shape, packed, is_keyed, options.softplus, dtype, precision, far, gpu.card(queries)
+    )
+    return plan, offsets
 
 
-def _scalar_gates(operands: Operands, labels: Tensor | None) -> tuple[Any, ...]:
+def _sweep(
+    plan: plans.Plan,
+    reverse: bool,
+    inputs: tuple[Any, ...],
+    skip: Tensor | None,
+    gates: Tensor | None,
+    initial: Tensor | None,
+    results: tuple[Any, ...],
+    offsets: Tensor | None,
+) -> None:
+    """`inputs` and `results` are the kernel's leading and trailing tensors."""
+    summaries = decays = None
+    if plan.is_split:
+        summaries = inputs[-1].new_empty(plan.summaries, dtype=plan.real)
+        decays = summaries.new_empty(plan.summaries[:2] + plan.summaries[3:])
+        plan.summarise[reverse](None, *inputs[1:], None, None, None, summaries, decays, None, None, None, None, offsets)
+    skips = None if skip is None else (skip, (*skip.stride(), 0)[:2])
+    plan.sweep[reverse](*inputs, skips, strided(gates), strided_state(initial), summaries, decays, *results, offsets)
+
+
+def _gate_strides(operands: Operands, labels: Tensor | None) -> tuple[int, ...]:
     log_gates, step_sizes, rates, biases = operands[3:7]
     by_step = step_sizes if log_gates is None else log_gates
     return (
-        *(log_gates, step_sizes, rates, biases, labels),
         *((0, 0, 0) if by_step is None else by_step.stride()),
         0 if rates is None else rates.stride(0),
         0 if biases is None else biases.stride(0),
@@ -134,51 +87,34 @@ def forward(
     final: Tensor | None,
     ungated: Tensor | None,
 ) -> None:
-    call = _Call(operands, cu_seqlens, workspace, outputs, final)
+    """`workspace` may lack the states."""
+    pairs, tables, *rest = workspace
+    plan, offsets = _begin(operands, options, cu_seqlens, pairs.dtype, outputs)
+    readers, writers = strided(operands.queries), strided(operands.keys)
     if operands.keyed:
-        gpu.launch(keyed.masks_kernel, (LEVELS,), *call.masks)
-        gpu.launch(
-            keyed.prepare_kernel,
-            (call.slots * call.heads,),
-            *(strided(operands.queries), strided(operands.keys), strided(operands.log_gates), *call.masks),
-            *(call.pairs, call.tables, call.readers, call.writers, *call.packing, options.scale),
-            **call.plan.prepare,
+        queries, keys = readers, writers
+        readers, writers, rest = strided(rest[0]), strided(rest[1]), rest[2:]
+        plan.prepare(
+            queries, keys, strided(operands.log_gates), pairs, tables, readers, writers, offsets, options.scale
         )
     else:
-        gpu.launch(
-            scalar.prepare_kernel,
-            (call.slots * call.groups,),
-            *(call.readers, call.writers, call.pairs, call.tables, *_scalar_gates(operands, labels), *call.packing),
-            *(options.scale, options.lower, options.upper),
-            **call.plan.prepare,
-            SOFTPLUS=options.softplus,
+        plan.prepare(
+            *(readers, writers, pairs, tables, *operands[3:7], labels, offsets),
+            *(options.scale, options.lower, options.upper, *_gate_strides(operands, labels)),
         )
-    call.sweep(
-        operands.values,
-        operands.initial,
-        skip=operands.skip,
-        gates=operands.gates,
-        outputs=outputs,
-        ungated=ungated,
-        final=final,
-    )
+    inputs = (readers, writers, strided(operands.values), pairs, tables)
+    results = (strided(outputs), strided(ungated), strided_state(final), rest[0] if rest else None)
+    _sweep(plan, False, inputs, operands.skip, operands.gates, operands.initial, results, offsets)
 
 
-def _ungate(call: _Call, operands: Operands, ungated: Tensor | None, grad: Tensor, grads: Operands) -> Tensor:
+def _ungate(plan: plans.Plan, operands: Operands, ungated: Tensor | None, grad: Tensor, grads: Operands) -> Tensor:
     """Fill the gradients of the gates and of a per-channel skip. Returns the gradient of the output before its gate."""
     per_channel = grads.skip is not None and grads.skip.ndim == 2
     if operands.gates is None and not per_channel:
         return grad
     inner_grad = None if operands.gates is None else grad.new_empty(grad.shape)
-    chunks = slot_count(call.batch, call.length, None)
-    shares = grad.new_empty((chunks, call.heads, call.channels), dtype=call.real) if per_channel else None
-    gpu.launch(
-        sweep.ungate_kernel,
-        (chunks * call.heads * ceil_div(call.channels, call.plan.ungate["TILE_D"]),),
-        *map(strided, (grad, operands.gates, ungated, operands.values, inner_grad, grads.gates)),
-        *(shares, call.length),
-        **call.plan.ungate,
-    )
+    shares = grad.new_empty(plan.skip_shares, dtype=plan.real) if per_channel else None
+    plan.ungate(*map(strided, (grad, operands.gates, ungated, operands.values, inner_grad, grads.gates)), shares)
     if shares is not None:
         grads.skip.copy_(shares.sum(0))  # type: ignore[union-attr]
     return grad if inner_grad is None else inner_grad
@@ -196,52 +132,41 @@ def backward(
     grads: Operands,
 ) -> None:
     """Fill the gradients in `grads` that are not None."""
-    call = _Call(operands, cu_seqlens, workspace, grad, final_grad, grads.values)
-    grad = _ungate(call, operands, ungated, grad, grads)
+    pairs, tables, *decayed, states = workspace
+    plan, offsets = _begin(operands, options, cu_seqlens, pairs.dtype, grad, final_grad, grads.values)
+    grad = _ungate(plan, operands, ungated, grad, grads)
     by_head = (grads.rates, grads.biases, grads.skip if grads.skip is not None and grads.skip.ndim == 1 else None)
     by_step = grads.step_sizes if grads.log_gates is None else grads.log_gates
-    wants_sums = any(wanted is not None for wanted in by_head)
+    wants_sums = by_head[0] is not None or by_head[1] is not None or by_head[2] is not None
     wants_terms = wants_sums or by_step is not None
     wants_states = wants_terms or grads.queries is not None or grads.keys is not None
 
-    state_grads = call.new_states(call.slots, call.dtype) if wants_states else None
+    queries, keys, values, incoming = map(strided, (*operands[:3], grad))
+    state_grads = torch.empty_like(states) if wants_states else None
     if wants_states or grads.values is not None or grads.initial is not None:
-        call.sweep(
-            grad, final_grad, reverse=True, skip=operands.skip, outputs=grads.values, final=grads.initial,
-            states=state_grads,
-        )  # fmt: skip
+        sides = (strided(decayed[1]), strided(decayed[0])) if decayed else (keys, queries)
+        results = (strided(grads.values), None, strided_state(grads.initial), state_grads)
+        _sweep(plan, True, (*sides, incoming, pairs, tables), operands.skip, None, final_grad, results, offsets)
     if not wants_states:
         return
-    states = call.new_states(call.slots, call.dtype)
-    call.sweep(operands.values, operands.initial, states=states)
+    through_states = (states, state_grads, strided(grads.queries), strided(grads.keys))
+    if decayed:
+        log_gates = strided(operands.log_gates)
+        plan.keys(queries, keys, log_gates, values, incoming, *through_states, strided(by_step), offsets, options.scale)
+        return
 
-    queries, keys, values = map(strided, operands[:3])
-    grid = (call.slots * call.groups * call.plan.key_tiles,)
-    shared = (values, strided(grad), call.tables, states, state_grads, strided(grads.queries), strided(grads.keys))
-    if operands.keyed:
-        gpu.launch(
-            keyed.gradient_kernel,
-            grid,
-            *(queries, keys, strided(operands.log_gates), *call.masks, *shared, strided(by_step)),
-            *(*call.packing, options.scale),
-            **call.plan.gradient,
+    pair_terms, state_terms = (
+        pairs.new_empty(shape, dtype=plan.real) if wants_terms else None
+        for shape in (plan.pair_terms, plan.state_terms)
+    )
+    shared = (queries, keys, values, incoming, tables, pairs.new_empty(plan.pair_grads))
+    plan.pairs(*shared, pair_terms, offsets, options.scale)
+    plan.keys(*shared, *through_states, state_terms, offsets, options.scale)
+    if wants_terms:
+        sums = pairs.new_empty(plan.sums, dtype=plan.real) if wants_sums else None
+        plan.gates(
+            *(pair_terms, state_terms, by_step, sums, *operands[3:7], labels, offsets),
+            *(options.lower, options.upper, *_gate_strides(operands, labels)),
         )
-        return
-    shape = (call.slots, call.heads, call.plan.gate_gradient["PARTS"], scalar.TERMS.value, CHUNK)
-    terms = grad.new_empty(shape, dtype=call.real) if wants_terms else None
-    gpu.launch(
-        scalar.gradient_kernel, grid, queries, keys, *shared, terms, *call.packing, options.scale, **call.plan.gradient
-    )
-    if terms is None:
-        return
-    sums = terms.new_empty((call.slots, len(by_head), call.heads)) if wants_sums else None
-    gpu.launch(
-        scalar.gate_gradient_kernel,
-        (call.slots * ceil_div(call.heads, call.plan.gate_gradient["TILE_H"]),),
-        *(terms, call.tables, by_step, sums, *_scalar_gates(operands, labels), *call.packing),
-        *(options.lower, options.upper),
-        **call.plan.gate_gradient,
-        SOFTPLUS=options.softplus,
-    )
-    if sums is not None:
-        gpu.launch(scalar.total_kernel, (len(by_head) * call.heads,), sums, *by_head, call.slots, H=call.heads)
+        if wants_sums:
+            plan.total(sums, *by_head)

@@ -8,23 +8,23 @@ import triton
 import triton.language as tl
 
 from ranvier.scan.chunked.gpu import tiles
-from ranvier.scan.chunked.gpu.scalar import LOG_DECAY, READ, ROWS, STEP, WRITE
-from ranvier.scan.chunked.gpu.tiles import CHUNK, dot
+from ranvier.scan.chunked.gpu.gates import DECAY, LOG_DECAY, READ, ROWS, STEP, WRITE
+from ranvier.scan.chunked.gpu.tiles import CHUNK, SPAN, dot
 from ranvier.scan.packing_gpu import poison
 
 
 @triton.jit
 def _pair_weights(pairs, table, steps, PACKED: tl.constexpr):
     """What each step (column) gives to each later one (row) under a scalar gate."""
-    log_decay = tl.load(table + LOG_DECAY * CHUNK + steps)
+    log_decay = tl.load(table + LOG_DECAY * SPAN + steps)
     real: tl.constexpr = tl.float64 if pairs.dtype == tl.float64 else tl.float32
     weights = tl.exp2((log_decay[:, None] - log_decay[None, :]).to(real))
-    weights *= tl.load(table + STEP * CHUNK + steps).to(real)[None, :]
+    weights *= tl.load(table + STEP * SPAN + steps).to(real)[None, :]
     weights = tl.where(steps[:, None] >= steps[None, :], weights, 0.0)
     return weights.to(pairs.dtype) * pairs if PACKED else (weights * pairs.to(real)).to(pairs.dtype)
 
 
-@triton.jit(do_not_specialize=["sequences", "length", "span"])
+@triton.jit(do_not_specialize=["sequences", "length", "piece"])
 def sweep_kernel(
     readers,
     writers,
@@ -43,7 +43,7 @@ def sweep_kernel(
     offsets,
     sequences,
     length,
-    span,
+    piece,
     H: tl.constexpr,
     G: tl.constexpr,
     D: tl.constexpr,
@@ -58,22 +58,23 @@ def sweep_kernel(
     SUMMARISE: tl.constexpr,
     STAGES: tl.constexpr,
     FLIP: tl.constexpr,
+    TMA: tl.constexpr = 0,
     AHEAD: tl.constexpr = 0,
     PACKED: tl.constexpr = False,
 ):
-    """A program takes `span` chunks of one head. To split time, first SUMMARISE what each piece adds to the state."""
+    """A program takes `piece` chunks of one head. To split time, first SUMMARISE what each piece adds to the state."""
     real: tl.constexpr = tl.float64 if OPERAND == tl.float64 else tl.float32
     tiles_d: tl.constexpr = (D + TILE_D - 1) // TILE_D
     tiles_n: tl.constexpr = (N + TILE_N - 1) // TILE_N
     program = tl.program_id(0)
     keys = (program % tiles_n * TILE_N + tl.arange(0, TILE_N)).to(INDEX)
     channels = (program // tiles_n % tiles_d * TILE_D + tl.arange(0, TILE_D)).to(INDEX)
-    head, piece = program // (tiles_n * tiles_d) % H, program // (tiles_n * tiles_d * H)
+    head, slot_of_piece = program // (tiles_n * tiles_d) % H, program // (tiles_n * tiles_d * H)
     group, steps = head // (H // G), tl.arange(0, CHUNK).to(INDEX)
 
-    sequence, batch, begin, end, place = tiles.locate(piece, offsets, sequences, length, span * CHUNK)
+    sequence, batch, begin, end, place = tiles.locate(slot_of_piece, offsets, sequences, length, piece * CHUNK)
     chunks = tl.cdiv(end - begin, CHUNK)
-    pieces = tl.maximum(tl.cdiv(chunks, span), 1)
+    pieces = tl.maximum(tl.cdiv(chunks, piece), 1)
     behind = pieces - 1 - place if REVERSE else place
     is_last = behind == pieces - 1
     if place >= pieces:
@@ -87,8 +88,9 @@ def sweep_kernel(
         if initial is not None:
             state = tiles.load(initial, sequence, 0, head, channels, keys, D, N).to(real)
         state = poison(offsets, sequences, state)
+    if summaries is not None and not SUMMARISE:
         for distance in tl.range(behind, 0, -1, num_stages=1):
-            index = (piece + distance if REVERSE else piece - distance).to(tl.int64) * H + head
+            index = (slot_of_piece + (distance if REVERSE else -distance)).to(tl.int64) * H + head
             decay = tl.load(summary_decays + index * N + keys, keys < N, 0.0)
             # A whole piece's gain may overflow while the state that it meets is zero.
             state = tl.where(state == 0.0, 0.0, state * decay[None, :])
@@ -99,11 +101,20 @@ def sweep_kernel(
     if not FLIP:
         state = tl.trans(state)
 
-    first, count = place * span, tl.minimum(span, chunks - place * span)
-    slots = tiles.first_slot(sequence, begin, offsets, length, CHUNK)
+    first, count = place * piece, tl.minimum(piece, chunks - place * piece)
+    # Chunks are numbered, and states kept, by the run: a chunk under a gate for each key, else a span.
+    run: tl.constexpr = 1 if KEYED else SPAN // CHUNK
+    slots = tiles.first_slot(sequence, begin, offsets, length, run * CHUNK)
+    first_channel = program // tiles_n % tiles_d * TILE_D
+    if TMA:
+        value_rows = tiles.describe(values, batch, begin, end, head, D, TILE_D)
+        writer_rows = tiles.describe(writers, batch, begin, end, group, N, TILE_N)
+        reader_rows = tiles.describe(readers, batch, begin, end, group, N, TILE_N)
+        if TMA > 1:
+            output_rows = tiles.describe(outputs, batch, begin, end, head, D, TILE_D)
     for done in tl.range(count, num_stages=STAGES):
         chunk = first + (count - 1 - done if REVERSE else done)
-        start, slot = begin + chunk * CHUNK, (slots + chunk).to(tl.int64)
+        start, slot = begin + chunk * CHUNK, (slots + chunk // run).to(tl.int64)
         left = end - start
         if AHEAD:
             coming = tl.maximum(chunk - AHEAD, 0) if REVERSE else tl.minimum(chunk + AHEAD, chunks - 1)
@@ -112,22 +123,29 @@ def sweep_kernel(
         if KEYED:
             decay = tl.load(tables + (slot * H + head) * N + keys, keys < N, 0.0)
         else:
-            table = tables + (slot * H + head) * (ROWS * CHUNK)
-            decay = tl.exp2(tl.load(table + LOG_DECAY * CHUNK + CHUNK - 1).to(real)) + tl.zeros((TILE_N,), real)
-        value = tiles.load(values, batch, start, head, steps, channels, left, D).to(OPERAND)
-        writer = tiles.load(writers, batch, start, group, steps, keys, left, N).to(OPERAND)
+            table = tables + (slot * H + head) * (ROWS * SPAN) + chunk % run * CHUNK
+            decay = tl.load(table + DECAY * SPAN).to(real) + tl.zeros((TILE_N,), real)
+        if TMA:
+            value, writer = value_rows.load([chunk * CHUNK, first_channel]), writer_rows.load([chunk * CHUNK, 0])
+        else:
+            value = tiles.load(values, batch, start, head, steps, channels, left, D).to(OPERAND)
+            writer = tiles.load(writers, batch, start, group, steps, keys, left, N).to(OPERAND)
         if states is not None:
-            pointers, inside = tiles.state_tile(states, slot * H + head, channels, keys, D, N)
-            tl.store(pointers, state.to(OPERAND) if FLIP else tl.trans(state.to(OPERAND)), inside)
+            if ((chunk % run == run - 1) | (chunk == chunks - 1)) if REVERSE else (chunk % run == 0):
+                pointers, inside = tiles.state_tile(states, slot * H + head, channels, keys, D, N)
+                tl.store(pointers, state.to(OPERAND) if FLIP else tl.trans(state.to(OPERAND)), inside)
 
         if outputs is not None:
-            reader = tiles.load(readers, batch, start, group, steps, keys, left, N).to(OPERAND)
-            weights = tl.load(tiles.square(pairs, slot * G + group, steps))
+            if TMA:
+                reader = reader_rows.load([chunk * CHUNK, 0])
+            else:
+                reader = tiles.load(readers, batch, start, group, steps, keys, left, N).to(OPERAND)
+            weights = tl.load(tiles.square(pairs, (slots * run + chunk) * G + group, steps))
             if FLIP:
                 output = dot(state.to(OPERAND), tl.trans(reader), None, PRECISION)
                 if not KEYED:
                     weights = _pair_weights(weights, table, steps, PACKED)
-                    output *= tl.load(table + (WRITE if REVERSE else READ) * CHUNK + steps).to(real)[None, :]
+                    output *= tl.load(table + (WRITE if REVERSE else READ) * SPAN + steps).to(real)[None, :]
                 output = dot(tl.trans(value), weights if REVERSE else tl.trans(weights), output, PRECISION)
                 if skip is not None:
                     output += skip_weight[:, None] * tl.trans(value).to(real)
@@ -136,7 +154,7 @@ def sweep_kernel(
                 output = dot(reader, state.to(OPERAND), None, PRECISION)
                 if not KEYED:
                     weights = _pair_weights(weights, table, steps, PACKED)
-                    output *= tl.load(table + (WRITE if REVERSE else READ) * CHUNK + steps).to(real)[:, None]
+                    output *= tl.load(table + (WRITE if REVERSE else READ) * SPAN + steps).to(real)[:, None]
                 output = dot(tl.trans(weights) if REVERSE else weights, value, output, PRECISION)
                 if skip is not None:
                     output += skip_weight[None, :] * value.to(real)
@@ -145,12 +163,15 @@ def sweep_kernel(
                     tiles.store(ungated, output, batch, start, head, steps, channels, left, D)
                 gate = tiles.load(gates, batch, start, head, steps, channels, left, D).to(real)
                 output *= gate * tl.sigmoid(gate)
-            tiles.store(outputs, output, batch, start, head, steps, channels, left, D)
+            if TMA > 1:
+                output_rows.store([chunk * CHUNK, first_channel], output.to(output_rows.dtype))
+            else:
+                tiles.store(outputs, output, batch, start, head, steps, channels, left, D)
 
         if FLIP:
             written = tl.trans(value)
             if not KEYED:
-                weight = tl.load(table + (READ if REVERSE else WRITE) * CHUNK + steps).to(real)
+                weight = tl.load(table + (READ if REVERSE else WRITE) * SPAN + steps).to(real)
                 written = (
                     written * weight.to(OPERAND)[None, :]
                     if PACKED
@@ -160,7 +181,7 @@ def sweep_kernel(
         else:
             written = value
             if not KEYED:
-                weight = tl.load(table + (READ if REVERSE else WRITE) * CHUNK + steps).to(real)
+                weight = tl.load(table + (READ if REVERSE else WRITE) * SPAN + steps).to(real)
                 written = (
                     written * weight.to(OPERAND)[:, None]
                     if PACKED
@@ -173,7 +194,7 @@ def sweep_kernel(
     if not FLIP:
         state = tl.trans(state)
     if SUMMARISE:
-        index = piece.to(tl.int64) * H + head
+        index = slot_of_piece.to(tl.int64) * H + head
         pointers, inside = tiles.state_tile(summaries, index, channels, keys, D, N)
         tl.store(pointers, state, inside)
         tl.store(summary_decays + index * N + keys, total_decay, keys < N)
@@ -203,7 +224,7 @@ def ungate_kernel(
     program = tl.program_id(0)
     channels, steps = (program % tiles_d * TILE_D + tl.arange(0, TILE_D)).to(INDEX), tl.arange(0, CHUNK).to(INDEX)
     head = program // tiles_d % H
-    batch, start, left, _ = tiles.locate_chunk(program // (tiles_d * H), None, 0, length)
+    batch, start, left, _ = tiles.locate_run(program // (tiles_d * H), None, 0, length, CHUNK)
     grad = tiles.load(grads, batch, start, head, steps, channels, left, D).to(REAL)
     if gates is not None:
         gate = tiles.load(gates, batch, start, head, steps, channels, left, D).to(REAL)

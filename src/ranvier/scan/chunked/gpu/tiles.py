@@ -6,7 +6,7 @@ import triton.language as tl
 from ranvier.scan.chunked import problem
 from ranvier.scan.packing_gpu import owner_of_slot
 
-CHUNK = tl.constexpr(problem.CHUNK)
+CHUNK, SPAN = tl.constexpr(problem.CHUNK), tl.constexpr(problem.SPAN)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -33,10 +33,10 @@ def locate(slot, offsets, sequences, length, size):
 
 
 @triton.jit
-def locate_chunk(slot, offsets, sequences, length):
-    """A chunk's batch row, its first step, how many steps its sequence has from there, and its place."""
-    _, batch, begin, end, place = locate(slot, offsets, sequences, length, CHUNK)
-    start = begin + place * CHUNK
+def locate_run(slot, offsets, sequences, length, size):
+    """A run's batch row, its first step, how many steps its sequence has from there, and its place."""
+    _, batch, begin, end, place = locate(slot, offsets, sequences, length, size)
+    start = begin + place * size
     return batch, start, end - start, place
 
 
@@ -93,3 +93,28 @@ def prefetch(tensor, batch, start, head, steps, first, count, WIDTH: tl.constexp
     columns = first + tl.arange(0, 2) * (WIDTH // 2)
     pointers = tile(tensor, batch, start, head, tl.minimum(steps, count - 1), columns)
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
+def products(
+    queries, keys, batch, start, group, steps, top, side, left,
+    N: tl.constexpr, OPERAND: tl.constexpr, PRECISION: tl.constexpr, TILE_N: tl.constexpr,
+):  # fmt: skip
+    """query @ key for a chunk of queries `top` steps after `start`, and one of keys `side` steps after it."""
+    total = tl.zeros((CHUNK, CHUNK), tl.float64 if tl.float64 == OPERAND else tl.float32)
+    for first in tl.range(0, N, TILE_N, num_stages=1):
+        columns = (first + tl.arange(0, TILE_N)).to(steps.dtype)
+        query = load(queries, batch, start + top, group, steps, columns, left - top, N).to(OPERAND)
+        key = load(keys, batch, start + side, group, steps, columns, left - side, N).to(OPERAND)
+        total = dot(query, tl.trans(key), total, PRECISION)
+    return total
+
+
+@triton.jit
+def describe(tensor, batch, begin, end, head, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    """One head of one sequence, for the copy engine of Hopper and later cards."""
+    pointer, strides = tensor
+    corner = batch.to(tl.int64) * strides[0] + begin.to(tl.int64) * strides[1] + head.to(tl.int64) * strides[2]
+    return tl.make_tensor_descriptor(
+        pointer + corner, [tl.maximum(end - begin, 1), WIDTH], [strides[1], 1], [CHUNK, TILE]
+    )
