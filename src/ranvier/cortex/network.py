@@ -14,7 +14,7 @@ from ranvier.cortex.engine.program import joint_groups
 from ranvier.cortex.engine.runner import Runner, check_settings
 from ranvier.cortex.engine.timeline import TICKS, CallHooks, Event, Timeline
 from ranvier.cortex.part import check_count, check_positive
-from ranvier.cortex.patterns import Pattern, render
+from ranvier.cortex.patterns import UNCHANGING, Pattern, render
 from ranvier.cortex.projections import BaseProjection, normalise
 from ranvier.cortex.saving import describe, restore
 from ranvier.cortex.sheets import BaseSheet, InputSheet
@@ -27,6 +27,20 @@ Images = Tensor | np.ndarray | Mapping[str, Tensor | np.ndarray]
 _BLOCK = 32
 # Room for a sheet's history, thresholds and tables, in numbers a unit.
 _NUMBERS_A_UNIT = 32
+
+
+class _Parts(nn.ModuleDict):
+    """Sheets or projections by name. A network's wiring is fixed once it is built."""
+
+    def __init__(self, parts: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        for name, part in parts.items():
+            self.add_module(name, part)
+
+    def _refuse(self, *arguments: Any) -> None:
+        raise TypeError("a network's parts cannot be added, replaced or removed; build a new Network")
+
+    __setitem__ = __delitem__ = clear = _refuse
 
 
 class Network(nn.Module):
@@ -68,6 +82,7 @@ class Network(nn.Module):
         self.period, self.pattern, self.schedule = period, pattern, dict(schedule or {})
         self._inputs = {name: sheet for name, sheet in sheets.items() if isinstance(sheet, InputSheet)}
         self.iteration, self._state, self._ticks = 0, "", 0
+        self._drawn: tuple[Any, dict[str, Tensor]] = None, {}
         check_settings(sheets, projections, period, self._state)
 
         like = torch.empty(0, device=device, dtype=dtype)
@@ -86,8 +101,8 @@ class Network(nn.Module):
                 normalise(list(group.values()))
         for projection in projections.values():
             projection.note_signs()
-        self.sheets: Any = nn.ModuleDict(sheets)
-        self.projections: Any = nn.ModuleDict(projections)
+        self.sheets: Any = _Parts(sheets)
+        self.projections: Any = _Parts(projections)
         self._runner = Runner(sheets, projections)
         self.register_load_state_dict_post_hook(_note_signs)
 
@@ -142,8 +157,7 @@ class Network(nn.Module):
             return self._runner.like.new_zeros(shape)
         self._refresh()
         flat = {name: image.reshape(-1, *image.shape[-2:]) for name, image in shown.items()}
-        with torch.inference_mode(False), torch.no_grad():
-            return self._runner.measure(flat, math.prod(batch), sheet, afferent).view(shape)
+        return self._runner.measure(flat, math.prod(batch), sheet, afferent).view(shape)
 
     @torch._disable_dynamo
     def grow(self, iterations: int, pattern: Pattern | Mapping[str, Pattern] | None = None, *, seed: int = 0) -> None:
@@ -163,14 +177,26 @@ class Network(nn.Module):
         end = self.iteration + iterations
         while self.iteration < end:
             block, first = divmod(self.iteration, _BLOCK)
-            drawn = {
-                name: render(source, self._inputs[name], _BLOCK, (seed, index, block))
-                for name, (source, index) in streams.items()
-            }
+            drawn = self._draw(streams, seed, block)
             last = min(_BLOCK, end - block * _BLOCK)
+            if last == _BLOCK:
+                self.__dict__["_drawn"] = None, {}
             if last - first < _BLOCK or not self._iterate_block(drawn):
                 for index in range(first, last):
                     self._iterate({name: images[index] for name, images in drawn.items()})
+
+    def _draw(self, streams: Mapping[str, tuple[Pattern, int]], seed: int, block: int) -> dict[str, Tensor]:
+        """A block of images for each input. Those of patterns that cannot change are kept, for short calls."""
+        key = dict(streams), seed, block, self.device, self.dtype
+        if self._drawn[0] == key:
+            return self._drawn[1]
+        drawn = {
+            name: render(pattern, self._inputs[name], _BLOCK, (seed, index, block))
+            for name, (pattern, index) in streams.items()
+        }
+        fixed = all(type(pattern) in UNCHANGING for pattern, _ in streams.values())
+        self.__dict__["_drawn"] = (key, drawn) if fixed else (None, {})
+        return drawn
 
     def events(self) -> list[Event]:
         """What each sheet will do in the next learning presentation, and when."""
@@ -183,16 +209,14 @@ class Network(nn.Module):
 
     def _iterate(self, images: Mapping[str, Tensor]) -> None:
         self._refresh()
-        with torch.inference_mode(False), torch.no_grad():
-            state = self._runner.learn(images, self._state, self._call_hooks)
+        state = self._runner.learn(images, self._state, self._call_hooks)
         self._advance(state, 1)
 
     def _iterate_block(self, images: Mapping[str, Tensor]) -> bool:
         if not self.schedule.keys().isdisjoint(range(self.iteration + 1, self.iteration + _BLOCK)):
             return False
         self._refresh()
-        with torch.inference_mode(False), torch.no_grad():
-            state = self._runner.learn_block(images, self._state)
+        state = self._runner.learn_block(images, self._state)
         if state is not None:
             self._advance(state, _BLOCK)
         return state is not None
@@ -222,9 +246,9 @@ class Network(nn.Module):
             if image.shape != (*batch, *sheet.shape):
                 hint = "; a batch needs learn=False" if not batched and image.ndim > 2 else ""
                 raise ValueError(f"image must have shape {(*batch, *sheet.shape)}, got {tuple(image.shape)}{hint}")
-            if not batched and image.is_cpu and not image.isfinite().all():
-                raise ValueError("image must be finite, or learning would spoil the weights; got a NaN or an infinity")
-            images[name] = image
+            if not batched and image.is_cpu and not math.isfinite(image.detach().sum(dtype=torch.float64)):
+                raise ValueError("image must be finite to be learned from, got a NaN or an infinity")
+            images[name] = image.detach() if image.requires_grad else image
         return images, batch or ()
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:

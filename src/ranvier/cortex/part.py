@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +12,7 @@ class Part(nn.Module):
     """A piece of a network. Its settings are plain attributes, which may be changed between presentations."""
 
     #: The settings that a schedule may change, and that a network's state dict therefore holds.
-    saved: ClassVar[tuple[str, ...]] = ()
+    saved: tuple[str, ...] = ()
     _changes = 0
 
     def __setattr__(self, name: str, value: Any) -> None:

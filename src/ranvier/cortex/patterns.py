@@ -6,7 +6,7 @@ positions of an input sheet's units, `rng` is a NumPy generator, and the result 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,7 @@ from torch import Tensor
 from ranvier.cortex.geometry import Grid
 from ranvier.cortex.part import check_count, check_number, check_positive
 from ranvier.cortex.sheets import BaseSheet
+from ranvier.runtime import checks
 
 Pattern = Callable[[Tensor, Tensor, int, np.random.Generator], Tensor]
 
@@ -48,7 +49,7 @@ def render(pattern: Pattern, sheet: BaseSheet, count: int, seed: int | Sequence[
         raise ValueError(f"pattern must return a tensor of shape {(count, *sheet.shape)}, got {found}")
     if images.is_cpu and not images.sum().isfinite():
         raise ValueError("pattern must give finite images, got a NaN or an infinity")
-    return images
+    return images.detach()
 
 
 def _beside(x: Tensor, *arrays: ArrayLike) -> tuple[Tensor, ...]:
@@ -72,8 +73,13 @@ class Gratings:
     frequency: float = 2.4
     scale: float = 1.0
 
+    def __post_init__(self) -> None:
+        check_positive("frequency", self.frequency)
+        check_number("scale", self.scale, 0)
+
     def __call__(self, x: Tensor, y: Tensor, count: int, rng: np.random.Generator) -> Tensor:
-        return gratings(x, y, *rng.uniform(-math.pi, math.pi, (2, count)), self.frequency, self.scale)
+        orientation, phase = rng.uniform(-math.pi, math.pi, (2, count))
+        return gratings(x, y, orientation, phase, self.frequency, self.scale)
 
 
 @dataclass(frozen=True)
@@ -169,54 +175,60 @@ class NoisyDisks:
         return self.scale / 3 * (2 * (-0.5 * (beyond / self.blur) ** 2).clamp(min=_FAINTEST).exp() + noise)
 
 
+#: Patterns whose images depend on nothing but their fields and their generator.
+UNCHANGING = (Gratings, Blobs, NoisyDisks)
+
+
 class Pictures:
-    """One of your own pictures each time, shifted and turned at random. Beyond its edge, its edge is repeated.
+    """The middle square of one of your own pictures each time, shifted and turned at random.
 
     Args:
         pictures: Grey pictures, (height, width), from 0 to 1. Each may have its own size.
-        size: How many sheet units a picture's shorter side covers.
+        size: How many sheet units the square covers. Beyond that its edge is repeated.
         extent: The largest shift along each axis.
         scale: Multiplies the pictures.
+        density: That of the input sheet. Pictures are kept at this resolution, so that finer detail does not alias.
+
+    Attributes:
+        squares: The pictures as they are kept, (pictures, side, side).
     """
 
     def __init__(
-        self, pictures: Sequence[Tensor | np.ndarray], size: float = 10.0, extent: float = 0.75, scale: float = 1.0
+        self,
+        pictures: Iterable[Tensor | np.ndarray],
+        size: float = 10.0,
+        extent: float = 0.75,
+        scale: float = 1.0,
+        density: float = 24,
     ) -> None:
         check_positive("size", size)
+        check_positive("density", density)
         check_number("extent", extent, 0)
         check_number("scale", scale, 0)
-        self._pictures = [torch.as_tensor(picture) for picture in pictures]
-        if not self._pictures:
+        squares = [_middle_square(index, picture, math.ceil(size * density)) for index, picture in enumerate(pictures)]
+        if not squares:
             raise ValueError("pictures must hold at least one picture")
-        for index, picture in enumerate(self._pictures):
-            if picture.ndim != 2 or not picture.numel() or not picture.is_floating_point():
-                found = f"{picture.dtype} of shape {tuple(picture.shape)}"
-                raise ValueError(f"picture {index} must be floating point, (height, width); got {found}")
-            if not picture.isfinite().all():
-                raise ValueError(f"picture {index} holds a NaN or an infinity")
-        self.size, self.extent, self.scale = size, extent, scale
-        self._squares: dict[tuple[object, ...], Tensor] = {}
+        self.squares, self.size, self.extent, self.scale = torch.stack(squares), size, extent, scale
+        self._moved = self.squares
 
     def __call__(self, x: Tensor, y: Tensor, count: int, rng: np.random.Generator) -> Tensor:
-        squares = self._resampled(x, y)
-        chosen = torch.from_numpy(rng.integers(len(squares), size=count)).to(x.device, non_blocking=True)
+        if self._moved.device != x.device:
+            self._moved = self.squares.to(x.device)
+        chosen = torch.from_numpy(rng.integers(len(self.squares), size=count)).to(x.device, non_blocking=True)
         angle = rng.uniform(-math.pi, math.pi, count)
         x0, y0, cos, sin = _beside(x, *rng.uniform(-self.extent, self.extent, (2, count)), np.cos(angle), np.sin(angle))
         dx, dy = x - x0, y - y0
         places = torch.stack([dx * cos + dy * sin, dx * sin - dy * cos], dim=-1) * (2 / self.size)
-        return self.scale * F.grid_sample(squares[chosen], places, padding_mode="border", align_corners=False)[:, 0]
+        squares = self._moved[chosen, None].to(x.dtype)
+        return self.scale * F.grid_sample(squares, places, padding_mode="border", align_corners=False)[:, 0]
 
-    def _resampled(self, x: Tensor, y: Tensor) -> Tensor:
-        """The middle square of each picture at the sheet's own resolution, so that fine detail does not alias."""
-        key = x.device, x.dtype, x.shape, y.shape, self.size
-        if key not in self._squares:
-            spacing = float(x[0, 1] - x[0, 0]) if x.numel() > 1 else self.size
-            side = max(2, round(self.size / spacing))
-            squares = []
-            for picture in self._pictures:
-                short = min(picture.shape)
-                top, left = ((length - short) // 2 for length in picture.shape)
-                square = picture[None, None, top : top + short, left : left + short].to(x)
-                squares.append(F.interpolate(square, (side, side), mode="bilinear", antialias=True))
-            self._squares[key] = torch.cat(squares)
-        return self._squares[key]
+
+def _middle_square(index: int, picture: Tensor | np.ndarray, side: int) -> Tensor:
+    picture = torch.from_numpy(picture.copy()) if isinstance(picture, np.ndarray) else picture
+    checks.tensor(f"picture {index}", picture, ndim=2)
+    if not picture.numel() or not picture.isfinite().all():
+        raise ValueError(f"picture {index} must be finite and not empty")
+    short = min(picture.shape)
+    top, left = ((length - short) // 2 for length in picture.shape)
+    square = picture.detach()[None, None, top : top + short, left : left + short].to("cpu", torch.float32)
+    return F.interpolate(square, (side, side), mode="bilinear", antialias=True)[0, 0]

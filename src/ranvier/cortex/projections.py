@@ -1,6 +1,7 @@
 """Projections: the weighted connections from one sheet to another, or to itself."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from ranvier.cortex.part import Part, check_count, check_number, check_positive
 from ranvier.cortex.weights import Initial, Rule, hebbian, uniform
 from ranvier.runtime import checks
 
+Indices = slice | list[int] | NDArray[np.integer]
 OPERATORS = ("add", "divide", "multiply")
 
 
@@ -71,7 +73,7 @@ class BaseProjection(Part):
         else:
             reach = _reach_of("shape", self._shape.shape, reach)
         _check_size(radius, reach)
-        self.source, self.destination, self._radius, self._reach = source, destination, radius, reach
+        self._ends, self._radius, self._reach = (source, destination), radius, reach
         self.strength, self.delay, self.group, self._remap = strength, delay, group or Group(), remap
 
     def check(self) -> None:
@@ -79,6 +81,16 @@ class BaseProjection(Part):
         check_number("delay", self.delay, 1e-6)
         if not isinstance(self.group, Group):
             raise TypeError(f"group must be a Group, got {type(self.group).__name__}")
+
+    @property
+    def source(self) -> str:
+        """The name of the sheet that is read."""
+        return self._ends[0]
+
+    @property
+    def destination(self) -> str:
+        """The name of the sheet that responds."""
+        return self._ends[1]
 
     @property
     def reach(self) -> int:
@@ -116,8 +128,13 @@ class BaseProjection(Part):
         self._off_centre = x - source.x(cols), y - source.y(rows)
         centres = (rows % source.rows, cols % source.cols) if source.periodic else (rows, cols)
         self.layout = self._lay_out(source, destination, centres, self._first_reach(source)).to(like.device)
-        self.register_buffer("packed", like.new_zeros(self.layout.size, LANES))
+        self.register_buffer("packed", like.new_zeros(self.layout.size, LANES), persistent=not self.layout.shared)
         self.register_buffer("response", like.new_zeros(1, *destination.shape))
+
+    def placement_digest(self) -> int:
+        """A checksum of where the fields lie and of their shape, without which stored weights mean nothing."""
+        shape = self._shape.encode() if isinstance(self._shape, str) else self._shape.tobytes()
+        return zlib.crc32(np.stack(self.layout.centres).astype("<i8").tobytes() + shape)
 
     def note_signs(self) -> None:
         self.never_negative = bool(self.packed.min() >= 0)
@@ -206,16 +223,24 @@ class Projection(BaseProjection):
             raise ValueError("weights must give finite numbers")
         normalise([self])
 
-    def fields(self) -> Tensor:
+    def fields(self, rows: Indices = slice(None), cols: Indices = slice(None)) -> Tensor:
         """A copy of the weights, (rows, cols, side, side) with `side = 2 * reach + 1`.
 
-        A field is centred on the source cell under its unit, and is zero where it has no connection.
+        A field is centred on the source cell under its unit, and is zero where it has no connection. `rows` and
+        `cols` pick units, each as a slice or a list of indices.
         """
-        shape = (*self.layout.destination.shape, *self.layout.mask.shape)
-        fields = self.packed.new_zeros(math.prod(shape))
-        for part, places in self.layout.places():
-            fields[places[part.connected]] = self.packed[part.stored][part.connected]
-        return fields.view(shape)
+        shape = self.layout.destination.shape
+        down, across = np.arange(shape[0])[rows].reshape(-1), np.arange(shape[1])[cols].reshape(-1)
+        if len(set(down)) < len(down) or len(set(across)) < len(across):
+            (down, again_down), (across, again_across) = (np.unique(x, return_inverse=True) for x in (down, across))
+            return self.fields(down, across)[again_down][:, again_across]
+        order = np.full(shape, -1)
+        order[np.ix_(down, across)] = np.arange(len(down) * len(across)).reshape(len(down), len(across))
+        fields = self.packed.new_zeros(len(down), len(across), *self.layout.mask.shape)
+        for stored, places in self.layout.places(order):
+            wanted = places >= 0
+            fields.view(-1)[places[wanted]] = self.packed[stored][wanted]
+        return fields
 
     def set_fields(self, fields: Tensor | NDArray[np.floating]) -> None:
         """Replace the weights with `fields`, shaped as `fields()` gives them. They are not normalised."""
@@ -229,9 +254,9 @@ class Projection(BaseProjection):
 
     def pack(self, fields: Tensor) -> None:
         """`set_fields` with no checks."""
-        flat = fields.flatten()
-        for part, places in self.layout.places():
-            self.packed[part.stored] = torch.where(part.connected, flat[places], 0)
+        flat, order = fields.flatten(), np.arange(math.prod(fields.shape[:2])).reshape(fields.shape[:2])
+        for stored, places in self.layout.places(order):
+            self.packed[stored] = torch.where(places >= 0, flat[places], 0)
 
     def shrink(self, radius: float | None = None, *, reach: int | None = None) -> None:
         """Keep only the middle of each field, scaled so that its weights have the sum that the whole field's had."""
@@ -269,7 +294,7 @@ class SharedProjection(BaseProjection):
     Args:
         kernel: An odd square of weights, one a source cell; see `gaussian_kernel`.
         joint: Only "Afferent" has a meaning here, to a source with `strict_tsettle`.
-        placement: As for `Projection`. The reach is the kernel's, and the shape by default all of it.
+        placement: As for `Projection`. The reach is the kernel's, and the shape by default where it is not zero.
     """
 
     saved = ("strength", "delay")
@@ -281,7 +306,8 @@ class SharedProjection(BaseProjection):
         reach = _reach_of("kernel", weights.shape, placement.pop("reach", None))
         if not weights.isfinite().all() or not weights.any():
             raise ValueError("kernel must be finite and not all zero")
-        super().__init__(source, destination, reach=reach, **{"shape": (weights != 0).numpy()} | placement)
+        placement.setdefault("shape", (weights != 0).numpy())
+        super().__init__(source, destination, reach=reach, **placement)
         self._kernel, self.joint = weights, joint
         self.check()
 

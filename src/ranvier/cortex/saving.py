@@ -21,8 +21,14 @@ def _parts(runner: Runner) -> dict[str, Part]:
 def _outline(runner: Runner) -> dict[str, Any]:
     """What two networks must have in common to share a state."""
     shapes = {name: [*sheet.shape, sheet.grid.periodic] for name, sheet in runner.sheets.items()}
-    wiring = {name: [part.source, part.destination] for name, part in runner.projections.items()}
-    return {"parts": sorted(_parts(runner)), "sheets (rows, columns, periodic)": shapes, "projections": wiring}
+    wiring = {
+        name: [part.source, part.destination, part.placement_digest()] for name, part in runner.projections.items()
+    }
+    return {
+        "parts": sorted(_parts(runner)),
+        "sheets (rows, columns, periodic)": shapes,
+        "projections (source, destination, placement)": wiring,
+    }
 
 
 def describe(runner: Runner, iteration: int, state: str) -> dict[str, Any]:

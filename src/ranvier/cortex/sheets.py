@@ -10,6 +10,7 @@ from ranvier.cortex.geometry import Grid
 from ranvier.cortex.masks import Mask
 from ranvier.cortex.outputs import Called, Homeostatic, Threshold
 from ranvier.cortex.part import Part, check_count, check_number, check_positive
+from ranvier.runtime import checks
 
 Hook = Callable[[Any], None]
 Output = Callable[[Tensor], Tensor]
@@ -88,7 +89,7 @@ class Sheet(BaseSheet):
             read this sheet round its edges.
     """
 
-    saved: tuple[str, ...] = ("plastic",)  # type: ignore[misc]
+    saved: tuple[str, ...] = ("plastic",)
     recomputed_mask: Tensor
 
     def __init__(
@@ -114,9 +115,13 @@ class Sheet(BaseSheet):
             if not isinstance(function, Part):
                 raise TypeError(f"output functions are given when a sheet is made; {function!r} was added later")
             function.check()
+            if isinstance(function, Homeostatic) and hasattr(self, "history"):
+                for name in ("threshold", "average", "last"):
+                    checks.tensor(name, getattr(function, name, None), shape=self.shape)
 
     def revision(self) -> Hashable:
-        return self._changes, bool(self.step_hooks), *[(id(f), getattr(f, "_changes", 0)) for f in self.outputs]
+        functions = self._modules["outputs"]._modules.values()  # type: ignore[union-attr]
+        return self._changes, bool(self.step_hooks), *[(f, f.__dict__.get("_changes")) for f in functions]
 
     def build(self, device: torch.device, dtype: torch.dtype, generator: torch.Generator | None) -> None:
         super().build(device, dtype, generator)

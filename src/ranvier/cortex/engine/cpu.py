@@ -3,7 +3,6 @@
 What a drive or a pupil does is data, not a constant, so that networks share compiled kernels.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ranvier.cortex.engine.layout import (
+    BIAS,
     COL,
     ENTRIES,
     FIRST_ENTRY,
@@ -18,6 +18,7 @@ from ranvier.cortex.engine.layout import (
     FIRST_WEIGHT,
     LANES,
     ROW,
+    RUN,
     RUNS,
     SIDE,
     SOURCE_COLS,
@@ -35,6 +36,7 @@ from ranvier.cortex.engine.operations import (
     Activation,
     Launch,
     Learning,
+    finite,
 )
 from ranvier.cortex.projections import BaseProjection
 from ranvier.runtime import cpu
@@ -43,6 +45,7 @@ from ranvier.runtime.maths import staged, xp
 # Set by each launch.
 ELEMENTWISE: Any = None
 RULES: Any = None
+ANY_PERIODIC = False
 
 # Activity comes in patches. Taking tiles this far apart gives each thread its share of them.
 _STRIDE = 37
@@ -89,10 +92,12 @@ def _present(corner):
 def _on_sheet(own, run, wraps, turn):
     """The part of a run that is on the source after `turn` moves by its width: first cell, first entry and length."""
     rows, cols = own[SOURCE_ROWS], own[SOURCE_COLS]
-    row, col = own[ROW] + run[0], own[COL] + run[1] + turn * cols
+    row, col = own[ROW] + (run[0] >> 16) - BIAS, own[COL] + (run[0] & 0xFFFF) - BIAS + turn * cols
+    if not ANY_PERIODIC:
+        return row * cols + col, run[1] >> 4, run[1] & 15
     row = row + wraps * xp.where(row < 0, rows, xp.where(row < rows, 0, -rows))
     skipped = xp.maximum(-col, 0)
-    return row * cols + col + skipped, run[3] + skipped, xp.minimum(run[2], cols - col) - skipped
+    return row * cols + col + skipped, (run[1] >> 4) + skipped, xp.minimum(run[1] & 15, cols - col) - skipped
 
 
 @staged
@@ -101,27 +106,25 @@ def _weights(own, packed):
     return packed + (own[FIRST_WEIGHT] - own[FIRST_ENTRY]) * LANES
 
 
+@staged
+def _weighted_sum(weights, values, length):
+    """Always a whole run's products, as a branch costs more than one. Past `length` the values are zero."""
+    terms = [xp.load(weights + xp.minimum(length - 1, part) * LANES) * values[part] for part in range(RUN)]
+    return sum(terms[2::2], terms[0]) + sum(terms[3::2], terms[1])
+
+
 def _respond(tables, source, tile, image):
     tiles, runs, _, packed, wraps = tables
     own = tiles + tile * TILE_COLUMNS
     source, weights = source + image * own[SOURCE_ROWS] * own[SOURCE_COLS], _weights(own, packed)
-    a = b = c = d = xp.full(0.0)
+    total = xp.full(0.0)
     for turn in range(-wraps, wraps + 1):
         for run in range(own[FIRST_RUN], own[FIRST_RUN] + own[RUNS]):
-            cell, entry, length = _on_sheet(own, runs + 4 * run, wraps, turn)
-            x, w = source + cell, weights + entry * LANES
-            if not xp.any(xp.load(x, length) != 0.0):
-                continue
-            # Testing each source would cost more than the product that it saves. Four sums hide their latency.
-            whole = length & -4
-            for i in range(0, whole, 4):
-                a += xp.load(w + i * LANES) * x[i]
-                b += xp.load(w + (i + 1) * LANES) * x[i + 1]
-                c += xp.load(w + (i + 2) * LANES) * x[i + 2]
-                d += xp.load(w + (i + 3) * LANES) * x[i + 3]
-            for i in range(whole, length):
-                a += xp.load(w + i * LANES) * x[i]
-    return (a + b) + (c + d)
+            cell, entry, length = _on_sheet(own, runs + 2 * run, wraps, turn)
+            values = xp.load(source + cell, length)
+            if xp.any(values != 0.0):
+                total += _weighted_sum(weights + entry * LANES, values, length)
+    return total
 
 
 def _activate_kernel(task, extent, drives, activity, mask, thresholds, numbers, flags):
@@ -159,7 +162,7 @@ def _activate_kernel(task, extent, drives, activity, mask, thresholds, numbers, 
     if has_threshold:
         result = xp.minimum(xp.maximum(result - level, 0.0) * numbers[1], numbers[2])
     if homeostatic and record:
-        _store_tile(thresholds[2], corner, result)
+        _store_tile(thresholds[2], corner, finite(result))
     _store_tile(activity + start, corner, _finish(result))
 
 
@@ -171,7 +174,7 @@ def _finish(result):
 @staged
 def _learned(index, weight, pre, post, rate, lanes):
     """An entry's weights after pupil `index`'s rule, which changes only those connected to an active unit."""
-    changed, *others = RULES((weight, xp.full(pre), post, xp.full(rate)), (), (), xp.full(0.0))[0]
+    changed, *others = RULES((weight, finite(xp.full(pre)), post, xp.full(rate)), (), (), xp.full(0.0))[0]
     for other, candidate in enumerate(others, 1):
         changed = xp.where(index == other, candidate, changed)
     return xp.where((xp.where(post != 0.0, (xp.arange() * 0 + 1) << xp.arange(), 0) & lanes) != 0, changed, weight)
@@ -181,7 +184,7 @@ def _learn_kernel(task, extent, pupils, activity, mask, masked, normalise):
     rows, cols, tiles, stride, _ = extent
     tile = task * stride % tiles
     corner = _corner(tile, rows, cols)
-    post = _load_tile(activity, corner)
+    post = finite(_load_tile(activity, corner))
     if masked:
         post = xp.where(_load_tile(mask, corner) != 0, post, 0.0)
     if not xp.any(post != 0.0):
@@ -193,7 +196,7 @@ def _learn_kernel(task, extent, pupils, activity, mask, masked, normalise):
         weights = _weights(own, packed)
         for turn in range(-wraps, wraps + 1):
             for run in range(own[FIRST_RUN], own[FIRST_RUN] + own[RUNS]):
-                cell, entry, length = _on_sheet(own, runs + 4 * run, wraps, turn)
+                cell, entry, length = _on_sheet(own, runs + 2 * run, wraps, turn)
                 # Summing run by run keeps the rounding error of a large field small.
                 part = xp.full(0.0)
                 for i in range(length):
@@ -224,7 +227,8 @@ def _launch(kernel: Any, parts: Any, activity: Tensor, *args: Any, **constants: 
     parallel = batch * sum(sum(layout.entry_counts) for layout in layouts) >= cpu.PARALLEL_WORK
     extent = rows, cols, tiles, stride, batch
     options = {"dtype": activity.dtype, "lanes": LANES, "parallel": parallel, "DIVIDE": _divide, **constants}
-    return functools.partial(cpu.launch, kernel, tiles * batch, extent, *args, **options)
+    options["ANY_PERIODIC"] = any(layout.source.periodic for layout in layouts)
+    return cpu.prepare(kernel, tiles * batch, extent, *args, **options)
 
 
 def _mask(mask: Tensor | None) -> Tensor:

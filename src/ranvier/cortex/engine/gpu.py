@@ -1,7 +1,8 @@
+# mypy: disable-error-code="assignment, var-annotated, misc"
 """Responses and learning in Triton. A program takes one tile of units; see `layout`.
 
-The kernels wait on chains of small loads more than on bandwidth. So each starts all the loads that it can before it
-uses any, and reads the next stretch of source activity while the weights of this one are on their way.
+A *stretch* is `SPAN` pieces of runs, each of `PARTS` entries, and is held as `PARTS` blocks. So a thread has the
+entries of one piece, works out their place once, and has that many loads in flight.
 """
 
 import functools
@@ -19,18 +20,17 @@ from ranvier.cortex.engine.operations import Activation, Launch, Learning
 from ranvier.cortex.projections import BaseProjection
 from ranvier.runtime import gpu
 
-SIDE, LANES, BIAS = map(tl.constexpr, (layout.SIDE, layout.LANES, layout.BIAS))
-ROW, COL, ENTRIES = map(tl.constexpr, (layout.ROW, layout.COL, layout.ENTRIES))
+SIDE, LANES, BIAS, RUN = map(tl.constexpr, (layout.SIDE, layout.LANES, layout.BIAS, layout.RUN))
+ROW, COL, FIRST_RUN, RUNS = map(tl.constexpr, (layout.ROW, layout.COL, layout.FIRST_RUN, layout.RUNS))
 FIRST_ENTRY, FIRST_WEIGHT = map(tl.constexpr, (layout.FIRST_ENTRY, layout.FIRST_WEIGHT))
-SOURCE_ROWS, SOURCE_COLS, TILE_COLUMNS = map(
-    tl.constexpr, (layout.SOURCE_ROWS, layout.SOURCE_COLS, layout.TILE_COLUMNS)
-)
+SOURCE_ROWS, SOURCE_COLS = map(tl.constexpr, (layout.SOURCE_ROWS, layout.SOURCE_COLS))
 HELD, FRESH, GATED = map(tl.constexpr, (operations.HELD, operations.FRESH, operations.GATED))
-ADD, DIVIDE, MULTIPLY, OPEN = map(
-    tl.constexpr, (operations.ADD, operations.DIVIDE, operations.MULTIPLY, operations.OPEN)
-)
-CURVE_NUMBERS = tl.constexpr(operations.CURVE_NUMBERS)
+ADD, DIVIDE, MULTIPLY = map(tl.constexpr, (operations.ADD, operations.DIVIDE, operations.MULTIPLY))
+OPEN, CURVE_NUMBERS, TILE_COLUMNS = map(tl.constexpr, (operations.OPEN, operations.CURVE_NUMBERS, layout.TILE_COLUMNS))
+# The last members of a window.
+WEIGHTS, LANE_BITS, PIECES = map(tl.constexpr, (6, 7, 8))
 
+_finite = gpu.lower(operations.finite)
 TUNE: dict[str, Any] = {}
 
 
@@ -43,85 +43,90 @@ def _divide(numerator, denominator):
 
 
 @triton.jit
-def _units(tile, rows, cols):
-    """The flat index of each of a tile's units, and whether it is on the sheet."""
-    lane, across = tl.arange(0, LANES), tl.cdiv(cols, SIDE)
-    row, col = tile // across * SIDE + lane // SIDE, tile % across * SIDE + lane % SIDE
-    return row * cols + col, (row < rows) & (col < cols)
+def _units(rows, cols):
+    """This program's tile, the flat index of each of its units, and whether they are on the sheet."""
+    lane, down, across = tl.arange(0, LANES), tl.program_id(2), tl.program_id(1)
+    row, col = down * SIDE + lane // SIDE, across * SIDE + lane % SIDE
+    return down * tl.num_programs(1) + across, row * cols + col, (row < rows) & (col < cols)
 
 
 @triton.jit
-def _window(tables, tile, source, image):
-    """Where a tile reads: source, its rows and columns, origin, offsets, lane bits, weights and number of entries."""
-    tiles, offsets, lanes, packed = tables
+def _window(tables, tile, source, PARTS: tl.constexpr):
+    """What a tile reads: source, its rows and columns, origin, runs, weights, lane bits and the number of pieces."""
+    tiles, runs, lanes, packed = tables
     own = tiles + tile * TILE_COLUMNS
-    rows, cols, first = tl.load(own + SOURCE_ROWS), tl.load(own + SOURCE_COLS), tl.load(own + FIRST_ENTRY)
+    rows, cols = tl.load(own + SOURCE_ROWS), tl.load(own + SOURCE_COLS)
     row, col = tl.load(own + ROW) - BIAS, tl.load(own + COL) - BIAS
-    weights = packed + tl.load(own + FIRST_WEIGHT).to(tl.int64) * LANES
-    return (
-        source + image * rows * cols,
-        rows,
-        cols,
-        row,
-        col,
-        offsets + first,
-        lanes + first,
-        weights,
-        tl.load(own + ENTRIES),
-    )
+    source += tl.program_id(0).to(tl.int64) * (rows * cols)
+    weights = packed + (tl.load(own + FIRST_WEIGHT) - tl.load(own + FIRST_ENTRY)).to(tl.int64) * LANES
+    pieces = tl.load(own + RUNS) * (RUN // PARTS)
+    return source, rows, cols, row, col, runs + tl.load(own + FIRST_RUN), weights, lanes, pieces
 
 
 @triton.jit
-def _entries(start, SPAN: tl.constexpr):
-    return start + tl.arange(0, SPAN)[:, None]
+def _runs(window, start, SPAN: tl.constexpr, PARTS: tl.constexpr):
+    """The run of each piece of a stretch. Past the end they are empty."""
+    piece = start + tl.arange(0, SPAN)[:, None]
+    return tl.load(window[5] + piece // (RUN // PARTS), (piece >= 0) & (piece < window[PIECES]), 0)
 
 
 @triton.jit
-def _cells(window, start, PERIODIC: tl.constexpr, SPAN: tl.constexpr):
-    """The flat source cell of each of `SPAN` entries, or -1 where there is none."""
-    _, rows, cols, row, col, offsets, _, _, count = window
-    entry = _entries(start, SPAN)
-    offset = tl.load(offsets + entry, entry < count, 0)
-    row, col = row + (offset >> 16), col + (offset & 0xFFFF)
+def _sources(window, runs, PERIODIC: tl.constexpr, PARTS: tl.constexpr):
+    """Each piece's first template entry; then, part by part, whether there is a source cell, and its activity."""
+    source, rows, cols, row, col, _, _, _, _ = window
+    offset, entry = runs.to(tl.int32), (runs >> 32).to(tl.int32)
+    skipped = tl.arange(0, runs.shape[0])[:, None] % (RUN // PARTS) * PARTS
+    row, col, length = row + (offset >> 16), col + (offset & 0xFFFF) + skipped, (entry & 15) - skipped
     if PERIODIC:
         row += tl.where(row < 0, rows, tl.where(row < rows, 0, -rows))
-        col += tl.where(col < 0, cols, tl.where(col < cols, 0, -cols))
-    return tl.where((entry < count) & (col >= 0) & (col < cols), row * cols + col, -1)
-
-
-@triton.jit
-def _stretch(window, start, PERIODIC: tl.constexpr, SPAN: tl.constexpr, PARTS: tl.constexpr):
-    cells = ()
+    first, exists, values = source + (row * cols + col), (), ()
     for part in tl.static_range(PARTS):
-        cells += (_cells(window, start + part * SPAN, PERIODIC, SPAN),)
-    return cells
+        wrap = 0
+        if PERIODIC:
+            wrap = tl.where(col + part < 0, cols, tl.where(col + part < cols, 0, -cols))
+        exists += (part < length,)
+        values += (tl.load(first + (part + wrap), exists[part], 0.0),)
+    return (entry >> 4) + skipped, exists, values
 
 
 @triton.jit
-def _read(window, cells):
-    values = ()
-    for part in tl.static_range(len(cells)):
-        values += (tl.load(window[0] + cells[part], cells[part] >= 0, 0.0),)
-    return values
+def _weights_at(window, entry):
+    return window[WEIGHTS] + (entry * LANES + tl.arange(0, LANES)[None, :])
 
 
 @triton.jit
-def _weights_at(window, start, SPAN: tl.constexpr):
-    return window[7] + start * LANES + (_entries(0, SPAN) * LANES + tl.arange(0, LANES)[None, :])
+def _active_weights(window, entry, values, DEEP: tl.constexpr):
+    pointers, weights = _weights_at(window, entry), ()
+    for part in tl.static_range(len(values)):
+        weights += (
+            tl.load(
+                pointers + part * LANES,
+                values[part] != 0,
+                0.0,
+                volatile=DEEP == 2,
+                cache_modifier=".cg" if DEEP == 3 else "",
+            ),
+        )
+    return weights
 
 
 @triton.jit
-def _respond(window, values, PERIODIC: tl.constexpr, SPAN: tl.constexpr, PARTS: tl.constexpr):
-    """The weighted sum for each of a tile's units. `values` is the source activity of the first stretch."""
+def _respond(
+    window, entry, values, runs, PERIODIC: tl.constexpr, SPAN: tl.constexpr, PARTS: tl.constexpr, DEEP: tl.constexpr
+):
+    """The weighted sum for each of a tile's units, given the first stretch's sources and the second's runs.
+
+    Runs lead to sources, and sources to weights. A pass of the loop takes each from a different stretch, so that it
+    waits for memory once and not three times.
+    """
     total = tl.zeros((SPAN, LANES), values[0].dtype)
-    for start in range(0, window[8], PARTS * SPAN):
-        weights = ()
-        for part in tl.static_range(PARTS):
-            weights += (tl.load(_weights_at(window, start + part * SPAN, SPAN), values[part] != 0, 0.0),)
-        following = _read(window, _stretch(window, start + PARTS * SPAN, PERIODIC, SPAN, PARTS))
-        for part in tl.static_range(PARTS):
-            total += weights[part] * values[part]
-        values = following
+    for start in range(0, window[PIECES], SPAN):
+        weights, factors = _active_weights(window, entry, values, DEEP), values
+        entry, _, values = _sources(window, runs, PERIODIC, PARTS)
+        runs = _runs(window, start + 2 * SPAN, SPAN, PARTS)
+        # Last first: otherwise the assembler saves registers by waiting for each load before it starts the next.
+        for part in tl.static_range(PARTS - 1, -1, -1):
+            total += weights[part] * factors[part]
     return tl.sum(total, 0)
 
 
@@ -133,42 +138,40 @@ def _await_earlier_kernels(OVERLAPPED: tl.constexpr):
         gdc_launch_dependents()
 
 
-@triton.jit(do_not_specialize=["rows", "cols", "batch", "adapt", "record"])
+@triton.jit(do_not_specialize=["rows", "cols", "adapt", "record"])
 def _activate_kernel(
-    tables, sources, responses, activity, mask, thresholds, starts, numbers, rows, cols, batch, adapt, record,
+    tables, sources, responses, activity, mask, thresholds, starts, numbers, rows, cols, adapt, record,
     MODES: tl.constexpr, KEPT: tl.constexpr, OPERATORS: tl.constexpr, PERIODIC: tl.constexpr,
     THRESHOLD: tl.constexpr, ELEMENTWISE: tl.constexpr,
-    SPAN: tl.constexpr, PARTS: tl.constexpr, OVERLAPPED: tl.constexpr,
+    SPAN: tl.constexpr, PARTS: tl.constexpr, OVERLAPPED: tl.constexpr, DEEP: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    tile, image = tl.program_id(0) // batch, (tl.program_id(0) % batch).to(tl.int64)
-    unit, present = _units(tile, rows, cols)
-    place = image * rows * cols + unit
-    windows, cells, factors = (), (), ()
+    tile, unit, present = _units(rows, cols)
+    image = tl.program_id(0).to(tl.int64) * (rows * cols)
+    windows, runs = (), ()
     for index in tl.static_range(len(MODES)):
-        factors += ((tl.load(numbers + CURVE_NUMBERS + 2 * index), tl.load(numbers + CURVE_NUMBERS + 2 * index + 1)),)
         if MODES[index] >= FRESH:
-            window = _window(tables[index], tile, sources[index] + tl.load(starts + 1 + index), image)
+            window = _window(tables[index], tile, sources[index] + tl.load(starts + 1 + index), PARTS)
             windows += (window,)
-            cells += (_stretch(window, 0, PERIODIC[index], SPAN, PARTS),)
+            runs += ((_runs(window, 0, SPAN, PARTS), _runs(window, SPAN, SPAN, PARTS)),)
         else:
             windows += (0,)
-            cells += (0,)
-    level, gain, ceiling = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 2)
-    activity += tl.load(starts)
+            runs += (0,)
+    level = tl.load(numbers)
     _await_earlier_kernels(OVERLAPPED)
 
+    # Loads start before any of them is needed.
     loaded = ()
     for index in tl.static_range(len(MODES)):
-        if MODES[index] >= FRESH:
-            loaded += (_read(windows[index], cells[index]),)
+        if MODES[index] == FRESH or (EARLY and MODES[index] == GATED):
+            loaded += (_sources(windows[index], runs[index][0], PERIODIC[index], PARTS),)
         elif MODES[index] == HELD:
-            loaded += (tl.load(responses[index] + place, present, 0.0),)
+            loaded += (tl.load(responses[index] + image + unit, present, 0.0),)
         else:
             loaded += (0,)
     live = present
     if mask is not None:
-        live = tl.load(mask + place, present, 0) != 0
-    zero = tl.zeros((LANES,), gain.dtype)
+        live = tl.load(mask + image + unit, present, 0) != 0
+    zero = tl.zeros((LANES,), level.dtype)
     level += zero
     if thresholds is not None:
         level = tl.load(thresholds[0] + unit, present, 0.0)
@@ -183,6 +186,7 @@ def _activate_kernel(
 
     result, total = zero, zero
     for index in tl.static_range(len(MODES)):
+        own = numbers + CURVE_NUMBERS + 2 * index
         if MODES[index] == HELD:
             total += loaded[index]
         elif MODES[index] >= FRESH:
@@ -190,49 +194,55 @@ def _activate_kernel(
             if MODES[index] == GATED:
                 needed = tl.max((live & ~(result + total <= level)).to(tl.int32)) != 0
             if needed:
-                response = factors[index][0] * _respond(windows[index], loaded[index], PERIODIC[index], SPAN, PARTS)
-                response = tl.where(live, response, 0.0)
+                if MODES[index] == GATED and not EARLY:
+                    first = _sources(windows[index], runs[index][0], PERIODIC[index], PARTS)
+                else:
+                    first = loaded[index]
+                response = _respond(
+                    windows[index], first[0], first[2], runs[index][1], PERIODIC[index], SPAN, PARTS, DEEP
+                )
+                response = tl.where(live, tl.load(own) * response, 0.0)
                 if KEPT[index]:
-                    tl.store(responses[index] + place, response, present)
+                    tl.store(responses[index] + image + unit, response, present)
                 total += response
         if OPERATORS[index] == ADD:
             result += total
         elif OPERATORS[index] == DIVIDE:
-            result = _divide(result, factors[index][1] + tl.where(total < 0, 0.0, total))
+            result = _divide(result, tl.load(own + 1) + tl.where(total < 0, 0.0, total))
         elif OPERATORS[index] == MULTIPLY:
-            result *= tl.where(total + factors[index][1] < 0, 0.0, total + factors[index][1])
+            total += tl.load(own + 1)
+            result *= tl.where(total < 0, 0.0, total)
         if OPERATORS[index] != OPEN:
             total = zero
     if THRESHOLD:
-        result = tl.where(result < level, 0.0, result - level) * gain
+        result, ceiling = tl.where(result < level, 0.0, result - level) * tl.load(numbers + 1), tl.load(numbers + 2)
         result = tl.where(result > ceiling, ceiling, result)
     if thresholds is not None:
-        tl.store(thresholds[2] + unit, result, present & (record != 0))
+        tl.store(thresholds[2] + unit, _finite(result), present & (record != 0))
     if ELEMENTWISE is not None:
         result = ELEMENTWISE((result,), (), (), zero)[0][0]
-    tl.store(activity + place, result, present)
+    tl.store(activity + tl.load(starts) + image + unit, result, present)
 
 
 @triton.jit
 def _learned(
-    window, start, post, rate,
-    RULES: tl.constexpr, INDEX: tl.constexpr, PERIODIC: tl.constexpr, SPAN: tl.constexpr, PARTS: tl.constexpr,
-):  # fmt: skip
-    """The weights of a stretch after the rule, which changes only those that are connected to an active unit."""
-    loaded = ()
+    window, runs, post, rate, RULES: tl.constexpr, INDEX: tl.constexpr, PERIODIC: tl.constexpr, PARTS: tl.constexpr
+):
+    """Where a stretch's weights are, which exist, and what the rule makes of those connected to an active unit."""
+    entry, exists, values = _sources(window, runs, PERIODIC, PARTS)
+    pointers, loaded = _weights_at(window, entry), ()
     for part in tl.static_range(PARTS):
-        entry = _entries(start + part * SPAN, SPAN)
-        weight = tl.load(_weights_at(window, start + part * SPAN, SPAN), entry < window[8], 0.0)
-        loaded += ((weight, tl.load(window[6] + entry, entry < window[8], 0)),)
-    cells = _stretch(window, start, PERIODIC, SPAN, PARTS)
-    values = _read(window, cells)
-    zero, active = tl.zeros((SPAN, LANES), post.dtype), tl.where(post != 0, 1 << tl.arange(0, LANES)[None, :], 0)
+        weight = tl.load(pointers + part * LANES, exists[part], 0.0)
+        loaded += ((weight, tl.load(window[LANE_BITS] + entry + part, exists[part], 0)),)
+    zero, active = tl.zeros_like(loaded[0][0]), tl.where(post != 0, 1 << tl.arange(0, LANES), 0)[None, :]
     weights = ()
     for part in tl.static_range(PARTS):
         weight, lanes = loaded[part]
-        changed = RULES((weight, values[part] + zero, post + zero, rate + zero), (), (), zero)[0][INDEX]
-        weights += (tl.where(tl.where(cells[part] >= 0, lanes, 0) & active != 0, changed, weight),)
-    return weights
+        changed = RULES((weight, _finite(values[part]) + zero, post[None, :] + zero, rate + zero), (), (), zero)[0][
+            INDEX
+        ]
+        weights += (tl.where(lanes & active != 0, changed, weight),)
+    return pointers, exists, weights
 
 
 @triton.jit(do_not_specialize=["rows", "cols"])
@@ -241,47 +251,44 @@ def _learn_kernel(
     RULES: tl.constexpr, FROZEN: tl.constexpr, PERIODIC: tl.constexpr, NORMALISE: tl.constexpr,
     SPAN: tl.constexpr, PARTS: tl.constexpr, OVERLAPPED: tl.constexpr,
 ):  # fmt: skip
-    tile = tl.program_id(0)
-    unit, present = _units(tile, rows, cols)
+    tile, unit, present = _units(rows, cols)
     windows = ()
     for index in tl.static_range(len(FROZEN)):
-        windows += (_window(tables[index], tile, sources[index] + tl.load(starts + 1 + index), 0),)
+        windows += (_window(tables[index], tile, sources[index] + tl.load(starts + 1 + index), PARTS),)
     activity += tl.load(starts)
     _await_earlier_kernels(OVERLAPPED)
     if mask is not None:
         present = tl.load(mask + unit, present, 0) != 0
-    post = tl.load(activity + unit, present, 0.0)
+    post = _finite(tl.load(activity + unit, present, 0.0))
     if tl.max((post != 0).to(tl.int32)) != 0:
         scale = tl.full((LANES,), 1.0, post.dtype)
         if NORMALISE:
             sums = tl.zeros((SPAN, LANES), post.dtype)
             for index in tl.static_range(len(FROZEN)):
-                rate = tl.load(rates + index)
-                for start in range(0, windows[index][8], PARTS * SPAN):
-                    weights = _learned(
-                        windows[index], start, post[None, :], rate, RULES, index, PERIODIC[index], SPAN, PARTS
-                    )
-                    for part in tl.static_range(PARTS):
+                rate, runs = tl.load(rates + index), _runs(windows[index], 0, SPAN, PARTS)
+                for start in range(0, windows[index][PIECES], SPAN):
+                    _, _, weights = _learned(windows[index], runs, post, rate, RULES, index, PERIODIC[index], PARTS)
+                    runs = _runs(windows[index], start + SPAN, SPAN, PARTS)
+                    for part in tl.static_range(PARTS - 1, -1, -1):
                         sums += tl.abs(weights[part])
             total = tl.sum(sums, 0)
             scale = tl.where((post != 0) & (total != 0), _divide(scale, tl.where(total != 0, total, 1.0)), 1.0)
         for index in tl.static_range(len(FROZEN)):
             if not FROZEN[index]:
-                rate, count = tl.load(rates + index), windows[index][8]
                 # Backwards, so that what the sum read last is still in the cache.
-                for done in range(0, count, PARTS * SPAN):
-                    start = (count - 1) // (PARTS * SPAN) * (PARTS * SPAN) - done
-                    weights = _learned(
-                        windows[index], start, post[None, :], rate, RULES, index, PERIODIC[index], SPAN, PARTS
+                last = (windows[index][PIECES] - 1) // SPAN * SPAN
+                rate, runs = tl.load(rates + index), _runs(windows[index], last, SPAN, PARTS)
+                for done in range(0, windows[index][PIECES], SPAN):
+                    pointers, exists, weights = _learned(
+                        windows[index], runs, post, rate, RULES, index, PERIODIC[index], PARTS
                     )
+                    runs = _runs(windows[index], last - done - SPAN, SPAN, PARTS)
                     for part in tl.static_range(PARTS):
-                        first = start + part * SPAN
-                        scaled = weights[part] * scale[None, :]
-                        tl.store(_weights_at(windows[index], first, SPAN), scaled, _entries(first, SPAN) < count)
+                        tl.store(pointers + part * LANES, weights[part] * scale[None, :], exists[part])
 
 
 def _tables(projections: Sequence[BaseProjection]) -> tuple[tuple[Tensor, ...], ...]:
-    return tuple((p.layout.tiles, p.layout.offsets, p.layout.lanes, p.packed) for p in projections)
+    return tuple((p.layout.tiles, p.layout.runs.view(torch.int64), p.layout.lanes, p.packed) for p in projections)
 
 
 def _starts(views: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
@@ -290,65 +297,52 @@ def _starts(views: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
     return [view.as_strided((1,), (1,), 0) for view in views], offsets
 
 
-def _overlap(like: Tensor) -> dict[str, bool]:
-    """From Hopper on, a kernel may start, and read its tables, while the one before it is finishing."""
-    card = gpu.card(like)
-    able = card.vendor == "cuda" and card.capability >= 90 and not gpu.INTERPRETED and TUNE.get("pdl", True)
-    return {"OVERLAPPED": True, "launch_pdl": True} if able else {"OVERLAPPED": False}
+def _launch(kernel: Any, activity: Tensor, projections: Sequence[BaseProjection], tile: Any, **fixed: Any) -> Any:
+    (batch, rows, cols), card = activity.shape, gpu.card(activity)
+    down, across = layout.tile_counts((rows, cols))
+    span, parts, warps = (128, 2, 4) if gpu.INTERPRETED else tile
+    # From Hopper on, a kernel may start, and read its tables, while the one before it is finishing.
+    overlapped = card.vendor == "cuda" and card.capability >= 90 and not gpu.INTERPRETED
+    fixed |= {"OVERLAPPED": overlapped, **({"launch_pdl": True} if overlapped else {})}
+    fixed |= {"PERIODIC": tuple(projection.layout.source.periodic for projection in projections)}
+    fixed |= {"rows": rows, "cols": cols, "SPAN": span, "PARTS": parts, "num_warps": warps, "num_stages": 1}
+    return functools.partial(gpu.Launch(kernel, (batch, across, down), **fixed), _tables(projections))
 
 
 def activation(step: Activation) -> Launch:
-    drives, (batch, rows, cols) = step.drives, step.activity.shape
-    (activity, *sources), starts = _starts([step.activity, *(drive.source for drive in drives)])
-    span, parts, warps = (
-        (512, 1, 4) if gpu.INTERPRETED else TUNE.get("act" if any(d.mode == 3 for d in drives) else "first", (64, 4, 8))
-    )
-    launch = gpu.Launch(
+    drives = step.drives
+    gated = any(d.mode == 3 for d in drives)
+    *tile, opt = TUNE.get("act" if gated else "first", (64, 4, 8, {}))
+    launch = _launch(
         _activate_kernel,
-        (len(drives[0].projection.layout.tiles) * batch,),
-        rows=rows,
-        cols=cols,
-        batch=batch,
+        step.activity,
+        [drive.projection for drive in drives],
+        tile,
         adapt=int(step.adapt),
         record=int(step.record),
         MODES=tuple(drive.mode for drive in drives),
         KEPT=tuple(drive.kept for drive in drives),
         OPERATORS=tuple(drive.operator for drive in drives),
-        PERIODIC=tuple(drive.projection.layout.source.periodic for drive in drives),
         THRESHOLD=step.threshold is not None,
         ELEMENTWISE=step.elementwise and gpu.lower(step.elementwise.fused, DIVIDE=_divide),
-        SPAN=span,
-        PARTS=parts,
-        num_warps=warps,
-        num_stages=1,
-        **(TUNE.get("opt", {}) if any(d.mode == 3 for d in drives) else {}),
-        **_overlap(activity),
+        **{"DEEP": 3, "EARLY": False} | opt,
     )
-    tables, responses = _tables([drive.projection for drive in drives]), tuple(drive.response for drive in drives)
-    numbers = activity.new_tensor(step.numbers())
-    return functools.partial(
-        launch, tables, tuple(sources), responses, activity, step.mask, step.thresholds(), starts, numbers
-    )
+    (activity, *sources), starts = _starts([step.activity, *(drive.source for drive in drives)])
+    responses, numbers = tuple(drive.response for drive in drives), activity.new_tensor(step.numbers())
+    return functools.partial(launch, tuple(sources), responses, activity, step.mask, step.thresholds(), starts, numbers)
 
 
 def learning(step: Learning) -> Launch:
-    pupils, (_, rows, cols) = step.pupils, step.activity.shape
-    (activity, *sources), starts = _starts([step.activity, *(pupil.source for pupil in pupils)])
-    span, parts, warps = (512, 1, 4) if gpu.INTERPRETED else TUNE.get("learn", (64, 4, 8))
-    launch = gpu.Launch(
+    pupils = step.pupils
+    launch = _launch(
         _learn_kernel,
-        (len(pupils[0].projection.layout.tiles),),
-        rows=rows,
-        cols=cols,
+        step.activity,
+        [pupil.projection for pupil in pupils],
+        TUNE.get("learn", (64, 4, 8)),
         RULES=gpu.lower(step.rules(), DIVIDE=_divide),
         FROZEN=tuple(pupil.frozen for pupil in pupils),
-        PERIODIC=tuple(pupil.projection.layout.source.periodic for pupil in pupils),
         NORMALISE=step.normalise,
-        SPAN=span,
-        PARTS=parts,
-        num_warps=warps,
-        num_stages=1,
-        **_overlap(activity),
     )
-    tables, rates = _tables([pupil.projection for pupil in pupils]), activity.new_tensor([p.rate for p in pupils])
-    return functools.partial(launch, tables, tuple(sources), activity, step.mask, starts, rates)
+    (activity, *sources), starts = _starts([step.activity, *(pupil.source for pupil in pupils)])
+    rates = activity.new_tensor([pupil.rate for pupil in pupils])
+    return functools.partial(launch, tuple(sources), activity, step.mask, starts, rates)

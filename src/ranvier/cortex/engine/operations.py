@@ -1,5 +1,6 @@
 """What a back end is asked to do. Each has `activation` and `learning`, which take these and return a launch."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from ranvier.cortex.fusion import fused
 from ranvier.cortex.outputs import Elementwise, Homeostatic, Threshold
 from ranvier.cortex.projections import OPERATORS, BaseProjection, Group, Projection
+from ranvier.runtime.maths import xp
 
 Launch = Callable[[], Any]
 
@@ -17,6 +19,7 @@ SILENT, HELD, FRESH, GATED = range(4)
 ADD, DIVIDE, MULTIPLY, OPEN = range(4)
 #: How many of `Activation.numbers` come before the drives'.
 CURVE_NUMBERS = 7
+INFINITY = math.inf
 
 
 class Drive(NamedTuple):
@@ -100,6 +103,11 @@ class Learning(NamedTuple):
     def rules(self) -> Callable[..., Any]:
         """One fused function that gives every pupil's new weight. Compilers drop the results that are not used."""
         return fused([pupil.projection.rule if pupil.rate else _unchanged for pupil in self.pupils], 4)
+
+
+def finite(x: Any) -> Any:
+    """What learning and adaptation take of an activity, so that one bad image cannot spoil what has been learned."""
+    return xp.where(xp.abs(x) < INFINITY, x, 0.0)
 
 
 def _unchanged(weight: Tensor, pre: Tensor, post: Tensor, rate: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -147,16 +148,27 @@ class Segment:
 
     def run(self, binder: Callable[[], Binder], graph_device: torch.device | None) -> None:
         """The first run compiles, the second captures if there is a `graph_device`, and later ones replay."""
-        if self.stages is None:
-            bound = binder()
-            self.stages = [[launch for step in stage for launch in bound.launches(step)] for stage in self._steps]
-        elif graph_device and self.capturable and not torch.cuda.is_current_stream_capturing() and any(self.stages):
-            self._graph = self._graph or capture(self.stages, graph_device)
+        if self._graph is not None and not torch.cuda.is_current_stream_capturing():
             self._graph.replay()
             return
-        for stage in self.stages:
-            for launch in stage:
-                launch()
+        with ordinary_tensors():
+            if self.stages is None:
+                bound = binder()
+                self.stages = [[launch for step in stage for launch in bound.launches(step)] for stage in self._steps]
+            elif graph_device and self.capturable and any(self.stages) and not torch.cuda.is_current_stream_capturing():
+                self._graph = capture(self.stages, graph_device)
+                self._graph.replay()
+                return
+            for stage in self.stages:
+                for launch in stage:
+                    launch()
+
+
+@contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Record no gradient, and make no inference tensor, which a later call could not write to."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def segments(stages: Sequence[Sequence[Step]], sheets: Mapping[str, BaseSheet]) -> list[Segment | CallHooks]:
@@ -177,9 +189,6 @@ def segments(stages: Sequence[Sequence[Step]], sheets: Mapping[str, BaseSheet]) 
     return pieces
 
 
-BRANCHES = True
-
-
 @functools.cache
 def _stream(device: torch.device, index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
@@ -191,7 +200,7 @@ def capture(stages: Sequence[Sequence[Launch]], device: torch.device) -> torch.c
     with torch.cuda.device(device), torch.cuda.stream(main):
         graph.capture_begin(capture_error_mode="thread_local")
         try:
-            for stage in filter(None, stages if BRANCHES else [[x] for s in stages for x in s]):
+            for stage in filter(None, stages):
                 branches = [_stream(device, index) for index in range(1, len(stage))]
                 for branch, launch in zip(branches, stage[1:], strict=True):
                     branch.wait_stream(main)

@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from ranvier.cortex.engine.operations import HELD, SILENT, Activation, Launch, Learning
+from ranvier.cortex.engine.operations import HELD, SILENT, Activation, Launch, Learning, finite
 from ranvier.cortex.outputs import Homeostatic
-from ranvier.cortex.projections import BaseProjection, Projection
+from ranvier.cortex.projections import BaseProjection, Projection, SharedProjection
 
 
 def _patches(projection: BaseProjection, source: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,6 +22,7 @@ def _patches(projection: BaseProjection, source: Tensor) -> tuple[Tensor, Tensor
 
 
 def _respond(projection: BaseProjection, sources: Tensor) -> Tensor:
+    assert isinstance(projection, Projection | SharedProjection)
     weights = projection.fields() if isinstance(projection, Projection) else projection.kernel
     sums = [(weights * _patches(projection, source)[0]).sum((2, 3)) for source in sources]
     return projection.strength * torch.stack(sums)
@@ -54,16 +55,16 @@ def apply_output(function: torch.nn.Module, activity: Tensor, adapt: bool, recor
         function.adapt()
     activity = function(activity)
     if isinstance(function, Homeostatic) and record:
-        function.last.copy_(activity[0])
+        function.last.copy_(finite(activity[0]))
     return activity
 
 
 def _learn(step: Learning) -> None:
-    post = step.activity[0, :, :, None, None]
+    post = finite(step.activity[0, :, :, None, None])
     active = (post != 0) & (True if step.mask is None else step.mask[0, :, :, None, None] != 0)
     fields = []
     for projection, source, rate, _ in step.pupils:
-        weights, (pre, connected) = projection.fields(), _patches(projection, source[0])
+        weights, (pre, connected) = projection.fields(), _patches(projection, finite(source[0]))
         if rate:
             weights = torch.where(
                 active & connected, projection.rule(weights, pre, post, post.new_tensor(rate)), weights

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from ranvier.cortex.engine.operations import Launch
-from ranvier.cortex.engine.program import Binder, Segment, Workspace, capture, segments
+from ranvier.cortex.engine.program import Binder, Segment, Workspace, capture, ordinary_tensors, segments
 from ranvier.cortex.engine.timeline import CallHooks, Timeline
 from ranvier.cortex.projections import BaseProjection, Projection
 from ranvier.cortex.sheets import BaseSheet, InputSheet, Sheet
 from ranvier.cortex.weights import hebbian
-from ranvier.runtime import backends
+from ranvier.runtime import backends, checks
 
 # Faults of timing show within a few presentations; this many are traced before the first is run.
 _LOOK_AHEAD = 3
 _REMEMBERED_STATES = 64
+# A batch's workspace is kept for the next batch of its size, unless it has more bytes than this.
+_LARGEST_KEPT = 1 << 28
 
 
 class Presentation(NamedTuple):
@@ -25,6 +27,8 @@ class Presentation(NamedTuple):
     pieces: list[Segment | CallHooks]
     binder: Callable[[], Binder]
     workspace: Workspace
+    #: Where each input sheet's images go.
+    screens: dict[str, Tensor]
 
 
 class Block(NamedTuple):
@@ -47,6 +51,8 @@ class Runner:
         self._learning: dict[str, Presentation] = {}
         self._measuring: dict[Hashable, Presentation] = {}
         self._blocks: dict[str, Block] = {}
+        # A user's CUDA graph holds only addresses, so what it has captured is kept for good.
+        self._captured: dict[int, Presentation] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.sheets, self.projections)
@@ -54,15 +60,15 @@ class Runner:
     @property
     def like(self) -> Tensor:
         """A tensor of the network's device and dtype."""
-        return self._parts[0].history  # type: ignore[return-value]
+        return next(iter(self.sheets.values())).history
 
-    def refresh(self, period: float, state: str) -> bool:
-        """If a setting has changed, check them all, drop what was prepared and return True."""
+    def refresh(self, period: float, state: str) -> None:
+        """If a setting has changed, check them all and drop what was prepared."""
         if self._current(period) == self._revision:
-            return False
+            return
         check_settings(self.sheets, self.projections, period, state)
-        if self.like.dtype not in (torch.float32, torch.float64):
-            raise TypeError(f"a network must be float32 or float64, or learning is lost; got {self.like.dtype}")
+        _check_buffers(self.sheets, self.like)
+        _check_buffers(self.projections, self.like)
         for projection in self.projections.values():
             if isinstance(projection, Projection) and projection.rate and projection.never_negative:
                 ends = self.sheets[projection.source], self.sheets[projection.destination]
@@ -75,24 +81,27 @@ class Runner:
         self._learning, self._measuring, self._blocks, self._revision = {}, {}, {}, self._current(period)
         self._period, self._backend = period, backends.choose(self.like)
         self._graph_device = self.like.device if self.like.is_cuda and self._backend == "triton" else None
-        return True
 
     def _current(self, period: float) -> Hashable:
         return period, backends.settings.forced, *[part.revision() for part in self._parts]
 
     def learn(self, images: Mapping[str, Tensor], state: str, call: Callable[[CallHooks], None]) -> str:
         """Run a presentation on the network's own state, and return the state after it."""
+        if self._graph_device and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("learning keeps a clock on the host, so cannot be captured; it replays its own graphs")
         presentation = self._learning.get(state) or self._prepare_learning(state)
-        for name, slot in presentation.timeline.shown.items():
-            presentation.workspace.histories[name][slot].copy_(images[name], non_blocking=images[name].is_cuda)
+        for name, screen in presentation.screens.items():
+            screen.copy_(images[name])
         binder = presentation.binder
         for piece in presentation.pieces:
             if isinstance(piece, Segment):
                 piece.run(binder, self._graph_device)
                 continue
             self.point_at(piece.slots)
+            revision = self._revision
             call(piece)
-            if self.refresh(self._period, presentation.timeline.after):
+            self.refresh(self._period, presentation.timeline.after)
+            if self._revision != revision:
                 binder = self._binder(self._own_workspace())
                 for later in presentation.pieces:
                     if isinstance(later, Segment):
@@ -113,6 +122,7 @@ class Runner:
         self.point_at(block.last.slots)
         return block.last.after
 
+    @ordinary_tensors()
     def _prepare_block(self, images: Mapping[str, Tensor], start: str, device: torch.device) -> Block | None:
         held = {name: self.like.new_empty(stack.shape) for name, stack in images.items()}
         stages: list[list[Launch]] = []
@@ -120,9 +130,8 @@ class Runner:
         for shown in zip(*held.values(), strict=True):
             if state not in self._learning:
                 return None
-            timeline, pieces, _, workspace = self._learning[state]
-            slots = [workspace.histories[name][timeline.shown[name], 0] for name in held]
-            stages.append([functools.partial(slot.copy_, image) for slot, image in zip(slots, shown, strict=True)])
+            timeline, pieces, _, _, screens = self._learning[state]
+            stages.append([functools.partial(screens[name][0].copy_, x) for name, x in zip(held, shown, strict=True)])
             for piece in pieces:
                 if not (isinstance(piece, Segment) and piece.capturable and piece.stages):
                     return None
@@ -142,14 +151,19 @@ class Runner:
         if key not in self._measuring:
             self._measuring = {}
             self._measuring[key] = self._prepare_measuring(*key)
-        timeline, pieces, binder, workspace = self._measuring[key]
-        for name, slot in timeline.shown.items():
-            workspace.histories[name][slot].copy_(images[name])
+        timeline, pieces, binder, workspace, screens = presentation = self._measuring[key]
+        if self._graph_device and torch.cuda.is_current_stream_capturing():
+            self._captured[id(presentation)] = presentation
+        if sum(tensor.nbytes for tensors in workspace for tensor in tensors.values()) > _LARGEST_KEPT:
+            self._measuring = {}
+        for name, screen in screens.items():
+            screen.copy_(images[name])
         for piece in pieces:
             assert isinstance(piece, Segment)
             piece.run(binder, self._graph_device)
         return workspace.histories[sheet][timeline.slots[sheet]].clone()
 
+    @ordinary_tensors()
     def _prepare_learning(self, state: str) -> Presentation:
         timeline = Timeline(self.sheets, self.projections, self._period, state)
         for name, sheet in self.sheets.items():
@@ -158,10 +172,7 @@ class Runner:
         self.refresh(self._period, state)
         if len(self._learning) >= _REMEMBERED_STATES:
             self._learning, self._blocks = {}, {}
-        workspace = self._own_workspace()
-        presentation = Presentation(
-            timeline, segments(timeline.stages, self.sheets), self._binder(workspace), workspace
-        )
+        presentation = self._presentation(timeline, self._own_workspace())
         self._learning[state] = presentation
         return presentation
 
@@ -172,6 +183,7 @@ class Runner:
             {name: projection.response for name, projection in self.projections.items()},
         )
 
+    @ordinary_tensors()
     def _prepare_measuring(self, batch: int, afferent_of: str | None) -> Presentation:
         timeline = Timeline(self.sheets, self.projections, self._period, learn=False, afferent_of=afferent_of)
         own = self._own_workspace()
@@ -180,11 +192,25 @@ class Runner:
             {name: t.new_ones(batch, *t.shape[1:]) for name, t in own.masks.items()},
             {name: t.new_zeros(batch, *t.shape[1:]) for name, t in own.responses.items()},
         )
-        binder = self._binder(workspace, measuring=True, afferent_of=afferent_of)
-        return Presentation(timeline, segments(timeline.stages, self.sheets), binder, workspace)
+        return self._presentation(timeline, workspace, measuring=True, afferent_of=afferent_of)
+
+    def _presentation(self, timeline: Timeline, workspace: Workspace, **options: Any) -> Presentation:
+        screens = {name: workspace.histories[name][slot] for name, slot in timeline.shown.items()}
+        pieces = segments(timeline.stages, self.sheets)
+        return Presentation(timeline, pieces, self._binder(workspace, **options), workspace, screens)
 
     def _binder(self, workspace: Workspace, **options: Any) -> Callable[[], Binder]:
         return functools.partial(Binder, self.sheets, self.projections, workspace, self._backend, **options)
+
+
+def _check_buffers(parts: Mapping[str, torch.nn.Module], like: Tensor) -> None:
+    """Kernels take addresses, so a buffer that was replaced or moved on its own must not reach them."""
+    for prefix, part in parts.items():
+        for name, buffer in part.named_buffers(prefix):
+            if buffer.is_floating_point():
+                checks.tensor(name, buffer, dtypes={like.dtype} & {torch.float32, torch.float64}, device=like.device)
+            if not buffer.is_contiguous() or buffer.requires_grad:
+                raise ValueError(f"{name} must be contiguous and need no gradient; write into it with copy_")
 
 
 def check_settings(

@@ -7,7 +7,7 @@ start of the presentation.
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ranvier.cortex.outputs import Homeostatic
 from ranvier.cortex.projections import BaseProjection
@@ -304,5 +304,5 @@ class Timeline:
 
 def decode(text: str, sheets: Mapping[str, BaseSheet]) -> tuple[dict[str, SheetState], list[Message]]:
     """The state of each sheet and the messages on their way."""
-    record = json.loads(text) if text else {"sheets": dict.fromkeys(sheets, {}), "queue": []}
+    record: Any = json.loads(text) if text else {"sheets": dict.fromkeys(sheets, {}), "queue": []}
     return {name: SheetState(**record["sheets"][name]) for name in sheets}, [Message(*m) for m in record["queue"]]
