@@ -144,6 +144,13 @@ def test_a_network_first_used_in_inference_mode_still_works_outside_it(backend):
     assert torch.equal(net.respond(image), settled := net.present(image)) and not settled.requires_grad
 
 
+def test_a_compiled_function_may_present(backend):
+    net, plain = small(device=backend.device), small(device=backend.device)
+    step = torch.compile(lambda image: net(image * 2).sum(), backend="eager")
+    for _ in range(3):
+        assert step(IMAGE) == plain(IMAGE * 2).sum()
+
+
 def test_a_batch_gives_what_each_image_would(backend):
     net, images = small(device=backend.device), torch.rand(2, 3, 12, 12)
     settled = net.present(images, learn=False)

@@ -1,9 +1,11 @@
 """A network of sheets and projections, and how images are shown to it."""
 
+import functools
 import json
 import math
+import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +29,21 @@ Images = Tensor | np.ndarray | Mapping[str, Tensor | np.ndarray]
 _BLOCK = 32
 # Room for a sheet's history, thresholds and tables, in numbers a unit.
 _NUMBERS_A_UNIT = 32
+
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _never_compiled(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keep `torch.compile` out of a method, without the seconds that importing it takes."""
+    disabled = torch._disable_dynamo(method)
+
+    @functools.wraps(method)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return (disabled if "torch._dynamo" in sys.modules else method)(*args, **kwargs)
+
+    return call
 
 
 class _Parts(nn.ModuleDict):
@@ -123,7 +140,7 @@ class Network(nn.Module):
         """The input sheets by name."""
         return dict(self._inputs)
 
-    @torch._disable_dynamo
+    @_never_compiled
     def present(self, image: Images, learn: bool = True) -> Tensor:
         """Show an image for one period, and return the output sheet's settled activity.
 
@@ -139,7 +156,7 @@ class Network(nn.Module):
 
     forward = present
 
-    @torch._disable_dynamo
+    @_never_compiled
     def respond(self, images: Images, sheet: str | None = None, *, afferent: bool = False) -> Tensor:
         """The settled activity for each of `images`, (..., rows, cols), as if the network were at rest.
 
@@ -159,7 +176,7 @@ class Network(nn.Module):
         flat = {name: image.reshape(-1, *image.shape[-2:]) for name, image in shown.items()}
         return self._runner.measure(flat, math.prod(batch), sheet, afferent).view(shape)
 
-    @torch._disable_dynamo
+    @_never_compiled
     def grow(self, iterations: int, pattern: Pattern | Mapping[str, Pattern] | None = None, *, seed: int = 0) -> None:
         """Learn from `iterations` images of a pattern, drawn on the network's device.
 

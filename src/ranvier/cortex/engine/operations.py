@@ -105,7 +105,7 @@ class Learning(NamedTuple):
         return fused([pupil.projection.rule if pupil.rate else _unchanged for pupil in self.pupils], 4)
 
 
-def finite(x: Any) -> Any:
+def finite(x):
     """What learning and adaptation take of an activity, so that one bad image cannot spoil what has been learned."""
     return xp.where(xp.abs(x) < INFINITY, x, 0.0)
 
