@@ -1,9 +1,12 @@
 """Mixture potentials, with both results and the gradients of x, the weights and the widths."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 
 from benchmarks.case import DTYPE_NAMES, Call, Case, Recorded, Window, compiled, direct, draw_size
 from ranvier import potential
@@ -87,6 +90,57 @@ def layer(x, weights, means, widths):
     return Call(lambda: module(x), wrt=[x, *module.parameters()])
 
 
+def _plain_denoising(prior, image, sigma):
+    filters, (weights, means, widths) = prior.filters[:, None], prior.mixture(sigma)
+    _, activation = plain(F.conv2d(image[None, None], filters.to(image)), weights, means, widths)
+    cover = F.conv_transpose2d(torch.ones_like(activation[:, :1]), torch.ones_like(filters[:1]).to(image))
+    return image - sigma**2 * (F.conv_transpose2d(activation, filters.to(image)) / cover)[0, 0]
+
+
+def _denoising(device, side):
+    prior = functools.cache(lambda: potential.PatchPrior.pretrained().to(device))
+    peer = compiled(_plain_denoising)
+    return Case(
+        f"PatchPrior.denoise, {side} x {side} grey",
+        lambda: {"image": 0.1 * torch.randn(side, side, device=device), "sigma": 0.1},
+        {"layer": lambda **inputs: functools.partial(prior().denoise, **inputs)},
+        {"torch.compile": lambda **inputs: peer(prior=prior(), **inputs)},
+        reference=lambda **inputs: _plain_denoising(prior(), **inputs),
+        check_on=lambda inputs: inputs | {"image": inputs["image"][:140, :140]},
+        backward=False,
+    )
+
+
+def _photograph(device):
+    """What `ranvier denoise` does between reading a file and writing one, noise estimation included."""
+
+    def inputs():
+        from skimage import data
+
+        clean = np.tile(data.coffee(), (8, 7, 1))[:3000, :4000]
+        noise = np.random.default_rng(0).standard_normal(clean.shape, dtype=np.float32)
+        return {"clean": clean, "noisy": (clean + 13 * noise).round().clip(0, 255).astype(np.uint8)}
+
+    def recipe(clean, noisy):
+        from ranvier.recipes.denoise import denoise_pixels
+
+        prior = potential.PatchPrior.pretrained().to(device)
+        return Call(lambda: denoise_pixels(noisy, 255.0, prior)[0], graph=False)
+
+    def noise_left(clean, noisy):
+        return np.std(recipe(clean, noisy).run() - clean.astype(float)) / np.std(noisy - clean.astype(float))
+
+    return Case(
+        "blind denoising, 12-megapixel colour photograph",
+        inputs,
+        {"recipe": recipe},
+        check=noise_left,
+        check_on=lambda inputs: {name: pixels[:400, :600] for name, pixels in inputs.items()},
+        tolerance=0.6,
+        backward=False,
+    )
+
+
 def _scaling(problem):
     def grown(factor):
         return replace(problem, shape=(factor * problem.shape[0], *problem.shape[1:])).case()
@@ -113,7 +167,7 @@ def cases(device):
             Mixture(device, (3, 47, 251, 331), 101, dtype=torch.bfloat16, channels_last=True),
             Mixture(device, (16, 21, 96, 96), 20, widths="component"),
         ]
-        yield from (problem.case() for problem in others)
+        yield from (_denoising(device, 1024), _photograph(device), *(problem.case() for problem in others))
         return
     image, ratios = Mixture(device, (1, 8, 192, 192)), {"torch.compile": 5, "eager": 20}
     yield image.case(eager=True, target_ratio=ratios, headline="mixture potential, image", **_scaling(image))
@@ -124,6 +178,7 @@ def cases(device):
         Mixture(device, (4, 21, 48, 48), 20, widths="component"),
     ):
         yield problem.case(eager=True, target_ratio=ratios)
+    yield from (_denoising(device, 384), _photograph(device))
 
 
 def draw(rng, device):

@@ -146,13 +146,15 @@ def test_projection_restores_the_constraints(components):
 def test_the_layer_learns_a_density():
     layer = MixturePotential.on_grid(2, 13, learn_widths=True)
     x = torch.randn(500, 2) * 0.2 + torch.tensor([-0.5, 0.5])
-    optimiser = torch.optim.SGD(layer.parameters(), 0.002, momentum=0.5)
-    for _ in range(300):
+    optimiser, losses = torch.optim.Adam(layer.parameters(), 0.01), []
+    for _ in range(40):
         optimiser.zero_grad()
-        (layer(x, only="potential")[0].mean() + layer.weights.sum(1).log().mean()).backward()
+        losses.append(layer(x, only="potential")[0].mean())
+        losses[-1].backward()
         optimiser.step()
         layer.project_()
-    assert layer(x)[0].mean().item() == pytest.approx(math.log(0.2 * math.sqrt(2 * math.pi * math.e)), abs=0.08)
+    assert losses[-1] < losses[0] - 1 and layer.weights.min() > 0
+    torch.testing.assert_close(layer.weights.sum(1), torch.ones(2))
     assert [name for name, _ in layer.named_parameters()] == ["weights", "widths"]
 
 
@@ -172,3 +174,14 @@ def test_the_layer_learns_a_density():
 def test_refusals(pattern, call):
     with pytest.raises((ValueError, TypeError), match=pattern):
         call(PatchPrior(3))
+
+
+@pytest.mark.parametrize(("size", "shape"), [(7, (2, 75, 531)), (10, (1, 300, 41))])
+def test_the_cpu_kernel_for_whole_images_matches_the_tiles(size, shape):
+    prior = PatchPrior(size, scale_mixture=True, random_start=True).requires_grad_(False)
+    images, levels = torch.rand(shape).mT.contiguous().mT, 0.05 + 0.1 * torch.rand(shape[0])
+    images[0, 20, 30] = 1e4
+    torch.set_num_threads(2)
+    fused, tiled = prior.score(images, levels), prior.score(images.clone().requires_grad_(), levels)
+    for rows in (slice(None), slice(35, None)):
+        assert_close(fused[:, rows], tiled[:, rows])

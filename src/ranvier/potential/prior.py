@@ -9,19 +9,22 @@ from typing import Literal, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from ranvier.potential.functional import mixture_potential
 from ranvier.potential.layers import peaked_grid
 from ranvier.potential.projections import project_to_orthogonal, project_to_simplex
-from ranvier.runtime import checks, extras
+from ranvier.runtime import backends, checks, extras
+from ranvier.runtime.ops import wants_gradient
 
 SHIPPED = Path(__file__).with_name("prior.safetensors")
+LARGEST_SIZE = 32
 LARGEST_NOISE, NOISE_LEVELS = 0.5, 200  # the range and the resolution of a blind estimate
 FINAL_NOISE = 0.01  # where stochastic denoising stops
 
 #: Filter responses held at once. Larger images go tile by tile, with the same result.
 _TILE_RESPONSES = {"cpu": 3 << 21, "cuda": 3 << 24}
-_ESTIMATE_PATCHES = 1 << 15
+_ESTIMATE_PATCHES, _FUSED_PATCHES = 1 << 15, 1 << 13
 
 Noise = float | Tensor
 Tile = tuple[slice, slice, slice]
@@ -55,8 +58,8 @@ class PatchPrior(nn.Module):
         random_start: bool = False,
     ) -> None:
         super().__init__()
-        if not 2 <= size <= 32:
-            raise ValueError(f"size must be from 2 to 32, got {size}")
+        if not 2 <= size <= LARGEST_SIZE:
+            raise ValueError(f"size must be from 2 to {LARGEST_SIZE}, got {size}")
         count = (20 if scale_mixture else 125) if components is None else components
         weights, means, spacing = peaked_grid(size**2 - 1, count)
         widths = torch.tensor([spacing])
@@ -242,6 +245,27 @@ class PatchPrior(nn.Module):
     def _overlapped(self, images: Tensor, levels: Noise, power: int) -> Tensor:
         """At each pixel, the mean over the patches that cover it of their score times their level to `power`."""
         total = images.new_zeros(images.shape)
+        if self._fuses(images, levels):
+            from ranvier.potential.cpu.image import energy_gradient
+
+            for image, into, level in zip(images, total, torch.as_tensor(levels).expand(len(images)), strict=True):
+                into.addcmul_(energy_gradient(image, self.filters, self.mixture(level)), level**power, value=-1)
+        else:
+            self._add_tiles(total, images, levels, power)
+        rows, columns = (self._cover(length, images) for length in images.shape[1:])
+        return total.div_(rows[:, None]).div_(columns)
+
+    def _fuses(self, images: Tensor, levels: Noise) -> bool:
+        """Whether the CPU's kernel for whole images, which has no gradient, can serve and pays."""
+        if torch.compiler.is_compiling() or wants_gradient(images, levels, *self.parameters()):
+            return False
+        plain = backends.choose(images) == "numba" and images.dtype == torch.float32 and type(images) is Tensor
+        if not plain or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+            return False
+        _, rows, columns = self._patch_shape(images)
+        return self.size <= LARGEST_SIZE and rows * columns >= _FUSED_PATCHES and getattr(levels, "ndim", 0) < 2
+
+    def _add_tiles(self, total: Tensor, images: Tensor, levels: Noise, power: int) -> None:
         for patches, pixels in self._tiles(images):
             tile, own = images[pixels], _levels_in(levels, patches)
             activation = self._potentials(self._responses(tile), own, "activation")
@@ -251,8 +275,6 @@ class PatchPrior(nn.Module):
             pieces = self.filters.flatten(1).T.expand(len(tile), -1, -1) @ activation
             gradient = F.fold(pieces, tile.shape[1:], self.size)[:, 0]
             total[pixels] -= gradient if per_patch else gradient * _per_image(own) ** power
-        rows, columns = (self._cover(length, images) for length in images.shape[1:])
-        return total.div_(rows[:, None]).div_(columns)
 
     def _cover(self, length: int, like: Tensor) -> Tensor:
         """How many patches cover each place along an axis."""

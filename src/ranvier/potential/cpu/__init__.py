@@ -110,10 +110,28 @@ def _store_cells(start, cubic, edge, base):
 
 
 @staged
-def _look_up(x, cubics, cells, middle, reach):
+def _look_up(x, table):
+    cubics, cells, (middle, reach) = table
     index = xp.integer(cell_of(x, middle, reach, xp.real(cells))) * CELL
-    c0, c1, c2, c3, edge, base = (xp.gather(cubics + field, index) for field in range(6))
+    # Whole cells are loaded and then transposed, in a quarter of the instructions of a gather for each field.
+    vectors = [xp.load(cubics + index[lane]) for lane in range(xp.LANES)]
+    first_halves = [*range(CELL), *range(xp.LANES, xp.LANES + CELL)]
+    vectors = [xp.shuffle(*vectors[lane : lane + 2], first_halves) for lane in range(0, xp.LANES, 2)]
+    for _ in range(3):
+        pairs = [vectors[lane : lane + 2] for lane in range(0, CELL, 2)]
+        vectors = [xp.shuffle(*pair, list(range(odd, 2 * xp.LANES, 2))) for odd in (0, 1) for pair in pairs]
+    c0, c1, c2, c3, edge, base = vectors[:6]
     return interpolate(x, (c0, c1, c2, c3), edge, base)
+
+
+def through_table(x, table, own, count):
+    """The potential and the activation, summed directly for the lanes whose cells failed."""
+    potential, activation = _look_up(x, table)
+    missed = activation != activation
+    if xp.any(missed):
+        summed = derivatives(x, summarise(x, rate_of(xp.full(_fetch(own, NARROWEST))), own, count))
+        potential, activation = xp.where(missed, summed[0], potential), xp.where(missed, summed[1], activation)
+    return potential, activation
 
 
 def _table_kernel(task, cubics, packed, slots, count, cells):
@@ -127,16 +145,12 @@ def _forward_kernel(task, xs, widths, packed, cubics, outputs, wanted, shape, sl
     _, parts, tiles = work
     group, part = task // parts, task % parts
     own = _row_of(packed, group, shape, slots)
+    table = cubics + group * cells * CELL, cells, extent(own)
     for tile in range(tiles * part // parts, tiles * (part + 1) // parts):
         place = _locate(group, tile, shape)
         x = _read(xs, place, shape, spare)
         if TABLE:
-            middle, reach = extent(own)
-            potential, activation = _look_up(x, cubics + group * cells * CELL, cells, middle, reach)
-            missed = activation != activation
-            if xp.any(missed):
-                summed = derivatives(x, summarise(x, rate_of(xp.full(_fetch(own, NARROWEST))), own, count))
-                potential, activation = xp.where(missed, summed[0], potential), xp.where(missed, summed[1], activation)
+            potential, activation = through_table(x, table, own, count)
         else:
             rate = _rates(_read(widths, place, shape, spare), place[2])
             potential, activation, _ = derivatives(x, summarise(x, rate, own, count))
@@ -237,7 +251,8 @@ def _work(layout: Layout) -> tuple[int, int, int]:
     return layout.rows, layout.parts(tiles, ceil_div(tiles, TASK_TILES)), tiles
 
 
-def _options(layout: Layout, dtype: torch.dtype, wanted: tuple[bool, ...] = ()) -> dict[str, Any]:
+def options(layout: Layout, dtype: torch.dtype, wanted: tuple[bool, ...] = ()) -> dict[str, Any]:
+    """The keywords of `cpu.launch` for a kernel that sums over this layout's mixtures."""
     return {
         "dtype": dtype,
         "parallel": layout.rows * layout.elements * layout.components >= 4 * cpu.PARALLEL_WORK,
@@ -251,9 +266,11 @@ def _options(layout: Layout, dtype: torch.dtype, wanted: tuple[bool, ...] = ()) 
 
 def tabulate(layout: Layout, packed: Tensor, cells: int) -> Tensor:
     """Each row's table, (row, cell, `CELL`)."""
-    cubics, tasks = packed.new_empty(layout.rows, cells, CELL), layout.rows * cells // cpu.LANES
+    # A vector that is loaded at the last cell reaches one cell further.
+    cubics = packed.new_empty(layout.rows * cells + 1, CELL)[:-1].view(layout.rows, cells, CELL)
+    tasks = layout.rows * cells // cpu.LANES
     sizes = layout.slots, layout.components, cells
-    cpu.launch(_table_kernel, tasks, cubics, packed, *sizes, **_options(layout, packed.dtype))
+    cpu.launch(_table_kernel, tasks, cubics, packed, *sizes, **options(layout, packed.dtype))
     return cubics
 
 
@@ -268,7 +285,7 @@ def forward(
         _forward_kernel, work[0] * work[1], (x, layout.strides(x)), (parameters[2], layout.width_strides), packed,
         tabulate(layout, packed, cells) if cells else packed, [(output, strides) for output in outputs], wanted,
         (layout.rows, layout.elements, *layout.sizes[1:]), layout.slots, layout.components, cells, work,
-        cpu.Scratch(cpu.LANES, dtype), TABLE=cells > 0, **_options(layout, dtype),
+        cpu.Scratch(cpu.LANES, dtype), TABLE=cells > 0, **options(layout, dtype),
     )  # fmt: skip
 
 
@@ -298,7 +315,7 @@ def backward(
         (incoming[0] is not None, incoming[1] is not None, wanted.x, *widths),
         (layout.rows, layout.elements, *layout.sizes[1:]), layout.slots, layout.components, sum(counts), work,
         cpu.Scratch(cpu.LANES, dtype), cpu.Scratch(sum(counts) * cpu.LANES, dtype),
-        FOR_COMPONENTS=any(each), **_options(layout, dtype, each),
+        FOR_COMPONENTS=any(each), **options(layout, dtype, each),
     )  # fmt: skip
     for gradient, parts in zip(gradients[1:], sums.split(counts, -1), strict=True):
         if parts.numel():
