@@ -72,7 +72,7 @@ def test_a_clean_environment_runs_classify(source, wheel, tmp_path):
     url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
     programs = tmp_path / "venv" / "bin"
     run(sys.executable, "-m", "venv", programs.parent)
-    run(programs / "pip", "install", f"torch=={torch.__version__}", f"ranvier @ {url}", env=environment)
+    run(programs / "pip", "install", f"torch=={torch.__version__}", url, env=environment)
     bare = subprocess.run([programs / "ranvier", "classify"], capture_output=True, text=True, env=environment)
     assert bare.returncode == 1 and bare.stderr.endswith("pip install 'ranvier[recipes]'\n")
     assert bare.stderr.count("\n") == 1

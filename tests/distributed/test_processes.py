@@ -1,6 +1,11 @@
+import json
+
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from ranvier.recipes.classify import Classifier, classify
+from ranvier.recipes.cortex import grow_maps
 from tests.support import assert_close
 
 
@@ -30,3 +35,14 @@ def test_classify_under_torchrun_ends_with_one_process_s_weights(torchrun, tmp_p
     shared = Classifier.load(folder / "weights.safetensors").state_dict()
     for name, expected in classify(out=tmp_path / "alone", device="cpu", **options).model.state_dict().items():
         assert_close(shared[name], expected, name=name)
+
+
+def test_a_cortex_ensemble_under_torchrun_grows_one_process_s_maps(torchrun, tmp_path):
+    options = {"density": 20, "iterations": 20, "streams": 3}
+    assert torchrun("ranvier", "cortex", *(f"--{name}={n}" for name, n in options.items())).count("Growing") == 1
+    (folder,) = (tmp_path / "runs").iterdir()
+    alone = grow_maps(options, out=tmp_path / "alone", device="cpu")
+    assert json.loads((folder / "figures.json").read_text())["pinwheel_density"] == alone["pinwheel_density"]
+    for stream in range(3):
+        shared, expected = (load_file(own / f"stream-{stream}.safetensors") for own in (folder, tmp_path / "alone"))
+        assert all(torch.equal(shared[name], value) for name, value in expected.items())
