@@ -42,3 +42,17 @@ def resolved(*tensors: Tensor | None) -> Sequence[Tensor | None]:
     if torch.compiler.is_compiling():
         return tensors  # the dispatcher resolves them
     return [x.resolve_conj().resolve_neg() if x is not None and (x.is_conj() or x.is_neg()) else x for x in tensors]
+
+
+def check_indices(indices: Tensor, pool: int) -> None:
+    """Require distinct rows of a pool of states, or negative numbers. This waits for the device."""
+    rows = [row for row in indices.tolist() if row >= 0]
+    if rows and max(rows) >= pool:
+        raise ValueError(f"state_batch_indices must be below the {pool} rows of state, got {max(rows)}")
+    if len(set(rows)) < len(rows):
+        raise ValueError("state_batch_indices must not name a row twice")
+
+
+def strided(tensor: Tensor | None) -> Any:
+    """A tensor as kernels take it: with its strides."""
+    return None if tensor is None else (tensor, tensor.stride())

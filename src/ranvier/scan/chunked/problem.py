@@ -82,11 +82,6 @@ def workspace(
     return [((2 * slots, groups, CHUNK, CHUNK), dtype), tables, states]
 
 
-def strided(tensor: Tensor | None) -> Any:
-    """A tensor as the kernels take it."""
-    return None if tensor is None else (tensor, tensor.stride())
-
-
 def strided_state(state: Tensor | None) -> Any:
     """A (sequences, h, d, n) tensor as the kernels take it, with its channels where a sequence has its steps."""
     if state is None:

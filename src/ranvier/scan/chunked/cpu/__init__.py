@@ -10,8 +10,9 @@ from torch import Tensor
 from ranvier.runtime import checks, cpu
 from ranvier.runtime.strides import ceil_div
 from ranvier.scan import packing
+from ranvier.scan.arguments import strided
 from ranvier.scan.chunked.cpu import kernels
-from ranvier.scan.chunked.problem import Operands, Options, strided, strided_state
+from ranvier.scan.chunked.problem import Operands, Options, strided_state
 
 
 def _sequence(tensor: Tensor) -> Any:

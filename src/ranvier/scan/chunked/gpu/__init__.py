@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ranvier.runtime import gpu
 from ranvier.scan import packing
+from ranvier.scan.arguments import strided
 from ranvier.scan.chunked.gpu import plan as plans
-from ranvier.scan.chunked.problem import SPAN, Operands, Options, strided, strided_state
+from ranvier.scan.chunked.problem import SPAN, Operands, Options, strided_state
 
 _NEAR = 2**31 // 1024
 

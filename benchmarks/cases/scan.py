@@ -1,0 +1,1 @@
+from benchmarks.cases._scan_chunked import cases, draw  # noqa: F401
