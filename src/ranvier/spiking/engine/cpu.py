@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ranvier.runtime import control
 from ranvier.runtime.maths import staged, xp
-from ranvier.spiking.engine.runs import Runs, locate, read, seek, write
+from ranvier.spiking.engine.runs import Runs, fetch, flush, locate, read, seek, windows, write
 from ranvier.spiking.engine.space import Space, checkpoint_interval
 
 # Set by each launch.
@@ -19,26 +20,22 @@ STEP_BACK: Any = None
 STATES = 0
 
 
-@staged
 def _get(scratch, lane, like):
     """A vector of each variable. Scratch holds the vectors of one group of lanes side by side."""
     return [xp.load(scratch + (lane * len(like) + index * xp.LANES)) for index in range(len(like))]
 
 
-@staged
 def _put(scratch, lane, vectors):
     for index, vector in enumerate(vectors):
         xp.store(scratch + (lane * len(vectors) + index * xp.LANES), vector)
 
 
-@staged
 def _parameters(held, lane, views):
     """Floats stay in registers; the loads that would have replaced them are dropped."""
     loaded = _get(held, lane, views)
     return [vector if isinstance(v, tuple) else xp.full(v) for v, vector in zip(views, loaded, strict=True)]
 
 
-@staged
 def _while_active(length, t, lane, count, vectors, others=None):
     if length[0] is None:
         return vectors
@@ -46,98 +43,79 @@ def _while_active(length, t, lane, count, vectors, others=None):
     return [xp.where(active, new, old) for new, old in zip(vectors, others or [0.0] * len(vectors), strict=True)]
 
 
-@staged
-def _checkpoint(checkpoints, chunk, neurons, first):
-    if checkpoints is None:
-        return []
-    return [(checkpoints + ((chunk - 1) * STATES + index) * neurons + first, 0, None) for index in range(STATES)]
+def _checkpoint(checkpoints, chunk, neurons, own):
+    return [(checkpoints + ((chunk - 1) * STATES + index) * neurons + own, 0, None) for index in range(STATES)]
+
+
+def _lanes(count):
+    return control.loop(0, count, xp.LANES)
 
 
 @staged
-def _advance(xs, initial, parameters, held, state, t, lane, count):
-    return STEP(read(xs, t, lane, count), _get(state, lane, initial), _parameters(held, lane, parameters), xp.full(0.0))
-
-
 def _forward_kernel(task, extent, steps, inputs, initial, parameters, length, outputs, finals, extra, scratch):
     checkpoints, neurons, run, interval = extra
     place, own, count = locate(task, extent)
-    xs, v0, ps = (
-        seek(inputs, place),
-        seek(initial, place),
-        seek(parameters, place),
-    )
-    ys, last, ends = (
-        seek(outputs, place),
-        seek(finals, place),
-        seek(length, place),
-    )
-    state, held = scratch, scratch + STATES * run
-    for lane in range(0, count, xp.LANES):
-        _put(state, lane, read(v0, 0, lane, count))
-        _put(held, lane, read(ps, 0, lane, count))
-    for t in range(steps):
-        if checkpoints is not None and t > 0 and t % interval == 0:
-            kept = _checkpoint(checkpoints, t // interval, neurons, own)
-            for lane in range(0, count, xp.LANES):
-                write(kept, _get(state, lane, v0), 0, lane, count)
-        for lane in range(0, count, xp.LANES):
-            results, after = _advance(xs, v0, ps, held, state, t, lane, count)
-            write(ys, _while_active(ends, t, lane, count, results), t, lane, count)
-            _put(state, lane, _while_active(ends, t, lane, count, after, _get(state, lane, v0)))
-    for lane in range(0, count, xp.LANES):
-        write(last, _get(state, lane, v0), 0, lane, count)
+    inputs, initial, parameters = seek(inputs, place), seek(initial, place), seek(parameters, place)
+    length, outputs, finals = seek(length, place), seek(outputs, place), seek(finals, place)
+    state, held, zero = scratch, scratch + STATES * run, xp.full(0.0)
+    for lane in _lanes(count):
+        _put(state, lane, read(initial, 0, lane, count))
+        _put(held, lane, read(parameters, 0, lane, count))
+    for chunk in control.loop(0, (steps + interval - 1) // interval):
+        first, stop = chunk * interval, xp.minimum(steps, (chunk + 1) * interval)
+        if checkpoints is not None:
+            for lane in _lanes(xp.where(chunk > 0, count, 0)):
+                write(_checkpoint(checkpoints, chunk, neurons, own), _get(state, lane, initial), 0, lane, count)
+        xs, ys = fetch(inputs, first, stop, count), windows(outputs, first)
+        for t in control.loop(first, stop):
+            for lane in _lanes(count):
+                before = _get(state, lane, initial)
+                results, after = STEP(read(xs, t, lane, count), before, _parameters(held, lane, parameters), zero)
+                write(ys, _while_active(length, t, lane, count, results), t, lane, count)
+                _put(state, lane, _while_active(length, t, lane, count, after, before))
+        flush(outputs, first, stop, count)
+    for lane in _lanes(count):
+        write(finals, _get(state, lane, initial), 0, lane, count)
 
 
 @staged
-def _retreat(xs, initial, parameters, held, state, carried, sums, output_grads, input_grads, partial, ends, t, lane, n):
-    later = _get(carried, lane, initial)
-    arguments = read(xs, t, lane, n), _get(state, lane, initial), _parameters(held, lane, parameters)
-    dxs, earlier, terms = STEP_BACK(*arguments, read(output_grads, t, lane, n), later, xp.full(0.0))
-    write(input_grads, _while_active(ends, t, lane, n, dxs), t, lane, n)
-    _put(carried, lane, _while_active(ends, t, lane, n, earlier, later))
-    terms = _while_active(ends, t, lane, n, terms)
-    _put(sums, lane, [total + term for total, term in zip(_get(sums, lane, partial), terms, strict=True)])
-
-
-@staged
-def _zeros(like):
-    return [xp.full(0.0) for _ in like]
-
-
 def _backward_kernel(task, extent, steps, inputs, initial, parameters, length, incoming, outgoing, extra, scratch):
     checkpoints, neurons, run, interval = extra
     place, own, count = locate(task, extent)
-    xs, v0, ps = (
-        seek(inputs, place),
-        seek(initial, place),
-        seek(parameters, place),
-    )
-    dys, dlast = seek(incoming[0], place), seek(incoming[1], place)
-    dxs, dv0 = seek(outgoing[0], place), seek(outgoing[1], place)
-    partial, ends = seek(outgoing[2], place), seek(length, place)
-    carried, states = scratch, scratch + STATES * run
+    inputs, initial, parameters, length = (seek(group, place) for group in (inputs, initial, parameters, length))
+    output_grads, final_grads, input_grads, state_grads, partial = (seek(group, place) for group in incoming + outgoing)
+    carried, states, zero = scratch, scratch + STATES * run, xp.full(0.0)
     held = states + interval * STATES * run
-    sums = held + len(ps) * run
-    for lane in range(0, count, xp.LANES):
-        _put(carried, lane, read(dlast, 0, lane, count))
-        _put(held, lane, read(ps, 0, lane, count))
-        _put(sums, lane, _zeros(partial))
-    for chunk in range((steps + interval - 1) // interval - 1, -1, -1):
-        first = chunk * interval
-        stop = min(steps, first + interval)
-        kept = _checkpoint(checkpoints, chunk, neurons, own)
-        for lane in range(0, count, xp.LANES):
-            _put(states, lane, read(kept, 0, lane, count) if chunk else read(v0, 0, lane, count))
-        for t in range(first, stop - 1):
-            state = states + (t - first) * STATES * run
-            for lane in range(0, count, xp.LANES):
-                _put(state + STATES * run, lane, _advance(xs, v0, ps, held, state, t, lane, count)[1])
-        for t in range(stop - 1, first - 1, -1):
-            state = states + (t - first) * STATES * run
-            for lane in range(0, count, xp.LANES):
-                _retreat(xs, v0, ps, held, state, carried, sums, dys, dxs, partial, ends, t, lane, count)
-    for lane in range(0, count, xp.LANES):
-        write(dv0, _get(carried, lane, v0), 0, lane, count)
+    sums = held + len(parameters) * run
+    for lane in _lanes(count):
+        _put(carried, lane, read(final_grads, 0, lane, count))
+        _put(held, lane, read(parameters, 0, lane, count))
+        _put(sums, lane, [zero] * len(partial))
+    for chunk in control.loop((steps + interval - 1) // interval - 1, -1, -1):
+        first, stop = chunk * interval, xp.minimum(steps, (chunk + 1) * interval)
+        for start, applies in ((initial, chunk == 0), (_checkpoint(checkpoints, chunk, neurons, own), chunk > 0)):
+            for lane in _lanes(xp.where(applies, count, 0)):
+                _put(states, lane, read(start, 0, lane, count))
+        xs, dys = fetch(inputs, first, stop, count), fetch(output_grads, first, stop, count)
+
+        def arguments(t, lane, xs=xs, first=first):
+            state = _get(states + (t - first) * STATES * run, lane, initial)
+            return read(xs, t, lane, count), state, _parameters(held, lane, parameters)
+
+        for t in control.loop(first, stop - 1):
+            for lane in _lanes(count):
+                _put(states + (t + 1 - first) * STATES * run, lane, STEP(*arguments(t, lane), zero)[1])
+        for t in control.loop(stop - 1, first - 1, -1):
+            for lane in _lanes(count):
+                later = _get(carried, lane, initial)
+                dxs, earlier, terms = STEP_BACK(*arguments(t, lane), read(dys, t, lane, count), later, zero)
+                write(windows(input_grads, first), _while_active(length, t, lane, count, dxs), t, lane, count)
+                _put(carried, lane, _while_active(length, t, lane, count, earlier, later))
+                terms = _while_active(length, t, lane, count, terms)
+                _put(sums, lane, [total + term for total, term in zip(_get(sums, lane, partial), terms, strict=True)])
+        flush(input_grads, first, stop, count)
+    for lane in _lanes(count):
+        write(state_grads, _get(carried, lane, initial), 0, lane, count)
         write(partial, _get(sums, lane, partial), 0, lane, count)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranvier.runtime import cpu
+from ranvier.runtime import control, cpu
 from ranvier.runtime.maths import staged, xp
 from ranvier.runtime.strides import ceil_div
 from ranvier.spiking.engine.runs import divide
@@ -34,29 +34,24 @@ BACKWARD, STATES, PARAMETERS = False, 0, 0
 _MOST_ROWS = 32
 
 
-@staged
 def _at(sequence, t, row, column):
     pointer, (time_stride, row_stride, stride) = sequence
     return pointer + (t * time_stride + row * row_stride + column * stride)
 
 
-@staged
 def _read_step(sequences, t, row, column, count):
     return [xp.load(_at(sequence, t, row, column), count, sequence[1][2]) for sequence in sequences]
 
 
-@staged
 def _read_planes(pointer, plane, planes, count):
     return [xp.load(pointer + index * plane, count) for index in range(planes)]
 
 
-@staged
 def _write_planes(pointer, plane, vectors, count):
     for index, vector in enumerate(vectors):
         xp.store(pointer + index * plane, vector, count)
 
 
-@staged
 def _while_active(lengths, t, row, vectors, others=None):
     if lengths is None:
         return vectors
@@ -64,7 +59,6 @@ def _while_active(lengths, t, row, vectors, others=None):
     return [xp.where(active, new, old) for new, old in zip(vectors, others or [0.0] * len(vectors), strict=True)]
 
 
-@staged
 def _advance(operands, t, row, column, rows, neurons, feedback):
     inputs, parameters, opening, lengths, outputs, trail, slots, drive = operands
     plane, cell, count = rows * neurons, row * neurons + column, neurons - column
@@ -82,7 +76,6 @@ def _advance(operands, t, row, column, rows, neurons, feedback):
     return results[0]
 
 
-@staged
 def _retreat(operands, t, row, column, rows, neurons, feedback):
     inputs, parameters, lengths, trail, output_grads, carried, drive_grad, sums = operands
     plane, cell, count = rows * neurons, row * neurons + column, neurons - column
@@ -101,34 +94,36 @@ def _retreat(operands, t, row, column, rows, neurons, feedback):
     return dx
 
 
+@staged
 def _kernel(task, steps, rows, neurons, share, width, panels, most_listed, operands, scratch, lists):
     """`fed` holds what this step's product reads, and `feeding` what the next one will."""
     first = task * share
-    own = min(share, rows - first)
-    products, fed, feeding = scratch, scratch + ROWS * PANEL, scratch + (ROWS * PANEL + share * width)
-    for offset in range(0, 2 * share * width, xp.LANES):
-        xp.store(fed + offset, xp.full(0.0))
-    for done in range(steps):
+    own = xp.minimum(share, rows - first)
+    products, halves = scratch, scratch + ROWS * PANEL
+    for offset in control.loop(0, 2 * share * width, xp.LANES):
+        xp.store(halves + offset, xp.full(0.0))
+    for done in control.loop(0, steps):
         t = steps - 1 - done if BACKWARD else done
-        listed = 0
+        fed, feeding = (halves + turn % 2 * share * width for turn in (done, done + 1))
+        listed = control.Cell(0)
         if not BACKWARD:
-            for row in range(own):
-                listed += list_nonzero(fed + row * width, neurons, lists + row * width)
-        for start in range(0, neurons, PANEL):
+            for row in control.loop(0, own):
+                listed.value += list_nonzero(fed + row * width, neurons, lists + row * width)
+        dense = BACKWARD or listed.value > own * most_listed
+        for start in control.loop(0, neurons, PANEL):
             panel = panels + start * neurons
-            for group in range(0, own, ROWS):
-                if BACKWARD or listed > own * most_listed:
+            for group in control.loop(0, own, ROWS):
+                with control.when(dense):
                     multiply(fed + group * width, width, neurons, panel, products)
-                else:
-                    for row in range(group, min(group + ROWS, own)):
-                        into = products + (row - group) * PANEL
-                        multiply_listed(fed + row * width, 1, lists + row * width, panel, into)
-                for row in range(group, min(group + ROWS, own)):
-                    for column in range(start, min(start + PANEL, neurons), xp.LANES):
-                        feedback = xp.load(products + ((row - group) * PANEL + column - start))
+                for row in control.loop(group, xp.minimum(group + ROWS, own)):
+                    product = products + (row - group) * PANEL
+                    with control.when(not BACKWARD and ~dense):
+                        for j, vector in enumerate(multiply_listed(fed + row * width, 1, lists + row * width, panel)):
+                            xp.store(product + j * xp.LANES, vector)
+                    for column in control.loop(start, xp.minimum(start + PANEL, neurons), xp.LANES):
+                        feedback = xp.load(product + (column - start))
                         result = VISIT(operands, t, first + row, column, rows, neurons, feedback)
                         xp.store(feeding + (row * width + column), result)
-        fed, feeding = feeding, fed
 
 
 def _launch(step: Any, matrix: Tensor, shape: torch.Size, operands: tuple[Any, ...], **constants: Any) -> None:

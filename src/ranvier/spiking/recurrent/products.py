@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ranvier.runtime import cpu
+from ranvier.runtime import control, cpu
 from ranvier.runtime.maths import staged, xp
 from ranvier.runtime.strides import ceil_div
 
@@ -14,84 +14,75 @@ DENSE_ABOVE = 0.35
 _BLOCK, _MOST_SOURCES = 128, 256
 
 
-@staged
-def _zero_row():
-    return [xp.full(0.0) for _ in range(VECTORS)]
+def _zeros(count):
+    return [control.Cell(xp.full(0.0)) for _ in range(count)]
 
 
-@staged
-def _zeros():
-    return _zero_row() * ROWS
+def _add_row(sums, factor, row):
+    for total, vector in zip(sums, row, strict=True):
+        total.value = xp.fma(factor, vector, total.value)
 
 
-@staged
-def _add_outer_product(sums, left, width, weights):
-    right = [xp.load(weights + j * xp.LANES) for j in range(VECTORS)]
-    return [xp.fma(left[i * width], right[j], sums[i * VECTORS + j]) for i in range(ROWS) for j in range(VECTORS)]
-
-
-@staged
-def _spill(sums, products):
-    for index, vector in enumerate(sums):
-        xp.store(products + index * xp.LANES, vector)
+def _panel_row(panel, k):
+    return [xp.load(panel + (k * PANEL + j * xp.LANES)) for j in range(VECTORS)]
 
 
 def multiply(left, width, neurons, panel, products):
     """ROWS rows, `width` apart, times a panel."""
-    sums = _zeros()
-    for k in range(neurons):
-        sums = _add_outer_product(sums, left + k, width, panel + k * PANEL)
-    _spill(sums, products)
+    sums = _zeros(ROWS * VECTORS)
+    for k in control.loop(0, neurons):
+        row = _panel_row(panel, k)
+        for i in range(ROWS):
+            _add_row(sums[i * VECTORS : (i + 1) * VECTORS], left[i * width + k], row)
+    for index, total in enumerate(sums):
+        xp.store(products + index * xp.LANES, total.value)
 
 
 def list_nonzero(values, count, listing):
     """Write how many of `values` are not zero, and then their positions."""
-    found = 0
-    for position in range(count):
-        listing[found + 1] = position
-        found += values[position] != 0
-    listing[0] = found
-    return found
+    found = control.Cell(0)
+    for position in control.loop(0, count):
+        listing[found.value + 1] = position
+        found.value += xp.where(values[position] != 0.0, 1, 0)
+    listing[0] = found.value
+    return found.value
+
+
+def multiply_listed(values, stride, listing, panel):
+    """The listed `values` times a panel, as vectors."""
+    sums = _zeros(VECTORS)
+    for entry in control.loop(0, listing[0]):
+        position = listing[entry + 1]
+        _add_row(sums, values[position * stride], _panel_row(panel, position))
+    return [total.value for total in sums]
 
 
 @staged
-def _add_row(sums, factor, row):
-    return [xp.fma(factor, xp.load(row + j * xp.LANES), sums[j]) for j in range(VECTORS)]
-
-
-def multiply_listed(values, stride, listing, panel, products):
-    """The listed `values` times a panel."""
-    sums = _zero_row()
-    for entry in range(listing[0]):
-        position = listing[entry + 1]
-        sums = _add_row(sums, values[position * stride], panel + position * PANEL)
-    _spill(sums, products)
-
-
-def _transposed_kernel(task, spikes, grads, out, rows, neurons, share, products, copy, lists):
+def _transposed_kernel(task, spikes, grads, out, rows, neurons, share, copy, lists):
     first = task * share
-    own = min(share, neurons - first)
-    for top in range(0, rows, _BLOCK):
-        height, block = min(_BLOCK, rows - top), spikes + (top * neurons + first)
-        for source in range(own):
+    own = xp.minimum(share, neurons - first)
+    for top in control.loop(0, rows, _BLOCK):
+        height, block = xp.minimum(rows - top, _BLOCK), spikes + (top * neurons + first)
+        for source in control.loop(0, own):
             lists[source * (_BLOCK + 2)] = 0
-        for row in range(height):
-            for source in range(own):
+        for row in control.loop(0, height):
+            for source in control.loop(0, own):
                 listing = lists + source * (_BLOCK + 2)
                 found = listing[0]
                 listing[found + 1] = row
-                listing[0] = found + (block[row * neurons + source] != 0)
-        for start in range(0, neurons, PANEL):
+                listing[0] = found + xp.where(block[row * neurons + source] != 0.0, 1, 0)
+        for start in control.loop(0, neurons, PANEL):
+            columns = [start + j * xp.LANES for j in range(VECTORS)]
             # The copy is dense, so it stays in the first-level cache whatever the rows' stride.
-            for row in range(height):
-                for lane in range(0, PANEL, xp.LANES):
-                    part = xp.load(grads + ((top + row) * neurons + start + lane), neurons - start - lane)
-                    xp.store(copy + (row * PANEL + lane), part)
-            for source in range(own):
-                multiply_listed(block + source, neurons, lists + source * (_BLOCK + 2), copy, products)
-                for column in range(start, min(start + PANEL, neurons), xp.LANES):
-                    total, count = out + ((first + source) * neurons + column), neurons - column
-                    xp.store(total, xp.load(total, count) + xp.load(products + (column - start)), count)
+            for row in control.loop(0, height):
+                for j, column in enumerate(columns):
+                    part = xp.load(grads + ((top + row) * neurons + column), neurons - column)
+                    xp.store(copy + (row * PANEL + j * xp.LANES), part)
+            for source in control.loop(0, own):
+                products = multiply_listed(block + source, neurons, lists + source * (_BLOCK + 2), copy)
+                for column, product in zip(columns, products, strict=True):
+                    total = out + ((first + source) * neurons + column)
+                    xp.store(total, xp.load(total, neurons - column) + product, neurons - column)
 
 
 def weight_product(grads: Tensor, spikes: Tensor, out: Tensor) -> None:
@@ -108,7 +99,7 @@ def weight_product(grads: Tensor, spikes: Tensor, out: Tensor) -> None:
         _transposed_kernel,
         ceil_div(neurons, share),
         *(spikes, grads, transposed, rows, neurons, share),
-        *(cpu.Scratch(PANEL, out.dtype), cpu.Scratch(_BLOCK * PANEL, out.dtype)),
+        cpu.Scratch(_BLOCK * PANEL, out.dtype),
         cpu.Scratch(share * (_BLOCK + 2), torch.int32),
         dtype=out.dtype,
         parallel=spikes.numel() >= cpu.PARALLEL_WORK,

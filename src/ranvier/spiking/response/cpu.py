@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ranvier.runtime import cpu
+from ranvier.runtime import control, cpu
 from ranvier.runtime.maths import staged, xp
 from ranvier.runtime.strides import ceil_div
-from ranvier.spiking.engine.runs import LONGEST_RUN, Runs, locate, read, seek, write
+from ranvier.spiking.engine.runs import LONGEST_RUN, WINDOW, Runs, fetch, flush, locate, read, seek, windows, write
 from ranvier.spiking.engine.space import Space
 
 # Set by each launch.
@@ -24,111 +24,108 @@ CHUNK = 8
 _RING_BUDGET = 1 << 15
 
 
-@staged
-def _zeros():
-    return [xp.full(0.0) for _ in range(CHUNK)]
+def _recall(pointer):
+    return [xp.load(pointer + k * xp.LANES) for k in range(CHUNK)]
 
 
-@staged
-def _recall(ring, slot):
-    return [xp.load(ring + (slot * CHUNK + k) * xp.LANES) for k in range(CHUNK)]
-
-
-@staged
-def _add_chunk(pending, earlier, taps):
-    """`taps` points at the lag between the two chunks' first steps."""
-    window = {lag: taps[lag] for lag in range(1 - CHUNK, CHUNK)}
-    for j, vector in enumerate(earlier):
-        pending = [xp.fma(vector, window[k - j], total) for k, total in enumerate(pending)]
-    return pending
-
-
-@staged
-def _keep(vectors, pointer):
+def _keep(pointer, vectors):
     for k, vector in enumerate(vectors):
         xp.store(pointer + k * xp.LANES, vector)
 
 
-@staged
-def _visit(xs, dys, parameters, ys, sums, total, first_tap, t, lane, count):
-    """One step, given the weighted sum of its past. Returns what later steps will weigh."""
-    x, values = read(xs, t, lane, count), read(parameters, 0, lane, count)
+def _slots_before(slot, slots, count):
+    """Yields 0, 1, ... with the ring's offset of the chunk that many before the one in `slot`."""
+    for back in control.loop(0, count):
+        yield back, xp.where(back > slot, slot - back + slots, slot - back) * (CHUNK * xp.LANES)
+
+
+def _visit(x, dy, values, total, first_tap):
+    """One step, given the weighted sum of its past: its outputs, what later steps weigh, and parameters' gradients."""
     if MODE == "filter":
-        write(ys, [xp.fma(x[0], first_tap, total)], t, lane, count)
-        return x[0]
+        return [xp.fma(x[0], first_tap, total)], x[0], ()
     if MODE == "forward":
         results, _ = STEP([x[0] + total, *x[1:]], (), values, xp.full(0.0))
-    else:
-        dy = read(dys, t, lane, count)
-        results, _, terms = STEP(x, (), values, [dy[0] + total, *dy[1:]], (), xp.full(0.0))
-        write(sums, [old + term for old, term in zip(read(sums, 0, lane, count), terms, strict=True)], 0, lane, count)
-    write(ys, results, t, lane, count)
-    return results[0]
+        return results, results[0], ()
+    results, _, terms = STEP(x, (), values, [dy[0] + total, *dy[1:]], (), xp.full(0.0))
+    return results, results[0], terms
 
 
+def _weigh_past(ring, chunk, slots, taps):
+    """For each step of a chunk, a `Cell` with the weighted sum of the chunks before it."""
+    pending = [control.Cell(xp.full(0.0)) for _ in range(CHUNK)]
+    for back, offset in _slots_before((chunk + slots - 1) % slots, slots, xp.minimum(chunk, slots - 1)):
+        window = {lag: taps[(back + 1) * CHUNK + lag] for lag in range(1 - CHUNK, CHUNK)}
+        for j, vector in enumerate(_recall(ring + offset)):
+            for k, total in enumerate(pending):
+                total.value = xp.fma(vector, window[k - j], total.value)
+    return pending
+
+
+@staged
 def _convolve_kernel(task, extent, steps, inputs, grads, parameters, outputs, sums, extra, scratch):
+    """Steps are counted in the order of their visit; `t` is where one lies."""
     taps, slots = extra
     place, _, count = locate(task, extent)
-    xs, dys, ps = seek(inputs, place), seek(grads, place), seek(parameters, place)
-    ys, totals = seek(outputs, place), seek(sums, place)
-    for lane in range(0, count, xp.LANES):
-        write(totals, _zeros(), 0, lane, count)
-    for chunk in range((steps + CHUNK - 1) // CHUNK):
-        first, slot = chunk * CHUNK, chunk % slots
-        for lane in range(0, count, xp.LANES):
-            ring, pending, earlier = scratch + lane * slots * CHUNK, _zeros(), slot
-            for back in range(1, min(chunk + 1, slots)):
-                earlier = earlier - 1 if earlier else slots - 1
-                pending = _add_chunk(pending, _recall(ring, earlier), taps + back * CHUNK)
-            own = ring + slot * CHUNK * xp.LANES
-            for k in range(min(CHUNK, steps - first)):
-                t = steps - 1 - first - k if REVERSE else first + k
-                latest = _visit(xs, dys, ps, ys, totals, pending[0], taps[0], t, lane, count)
-                xp.store(own + k * xp.LANES, latest)
-                pending = _shifted(pending, latest, taps)
+    inputs, grads, parameters, outputs, sums = (
+        seek(group, place) for group in (inputs, grads, parameters, outputs, sums)
+    )
+    for lane in control.loop(0, count, xp.LANES):
+        write(sums, [xp.full(0.0)] * len(sums), 0, lane, count)
+    for start in control.loop(0, steps, WINDOW):
+        end = xp.minimum(steps, start + WINDOW)
+        span = (steps - end, steps - start) if REVERSE else (start, end)
+        xs, dys, ys = fetch(inputs, *span, count), fetch(grads, *span, count), windows(outputs, span[0])
+        for first in control.loop(start, end, CHUNK):
+            for lane in control.loop(0, count, xp.LANES):
+                ring, values = scratch + lane * slots * CHUNK, read(parameters, 0, lane, count)
+                pending = _weigh_past(ring, first // CHUNK, slots, taps)
+                own = ring + first // CHUNK % slots * (CHUNK * xp.LANES)
+                for step in control.loop(first, xp.minimum(end, first + CHUNK)):
+                    t = steps - 1 - step if REVERSE else step
+                    x, dy = read(xs, t, lane, count), read(dys, t, lane, count)
+                    results, latest, terms = _visit(x, dy, values, pending[0].value, taps[0])
+                    write(ys, results, t, lane, count)
+                    write(sums, [a + b for a, b in zip(read(sums, 0, lane, count), terms, strict=True)], 0, lane, count)
+                    xp.store(own + (step - first) * xp.LANES, latest)
+                    for k in range(1, CHUNK):
+                        pending[k - 1].value = xp.fma(latest, taps[k], pending[k].value)
+        flush(outputs, *span, count)
+
+
+def _read_chunk(view, first, end, lane, count):
+    """Zero outside the sequence and the run."""
+    inside = xp.arange() < count - lane
+    vectors = [read([view], xp.minimum(first + k, end - 1), lane, count)[0] for k in range(CHUNK)]
+    return [xp.where(inside & (first + k < end), vector, 0.0) for k, vector in enumerate(vectors)]
 
 
 @staged
-def _shifted(pending, latest, taps):
-    """The sums of the chunk's remaining steps, moved up by one, with the latest step added."""
-    return [*(xp.fma(latest, taps[k], pending[k]) for k in range(1, CHUNK)), pending[-1]]
-
-
-@staged
-def _read_chunk(view, first, steps, lane, count):
-    return [read([view], first + k, lane, xp.where(first + k < steps, count, lane))[0] for k in range(CHUNK)]
-
-
-@staged
-def _add_lags(totals, later, older, newer):
-    window, sums = [*older, *newer], _recall(totals, 0)
-    for k, vector in enumerate(later):
-        sums = [xp.fma(vector, window[CHUNK + k - lag], total) for lag, total in enumerate(sums)]
-    _keep(sums, totals)
-
-
 def _correlate_kernel(task, extent, steps, sequences, extra, scratch):
     partial, slots, run = extra
     place, _, count = locate(task, extent)
-    later, earlier = seek(sequences, place)
+    sequences, lags = seek(sequences, place), (slots - 1) * CHUNK
     totals, rings = scratch, scratch + slots * CHUNK * xp.LANES
-    for offset in range(0, slots * CHUNK * (xp.LANES + run), xp.LANES):
+    for offset in control.loop(0, slots * CHUNK * (xp.LANES + run), xp.LANES):
         xp.store(scratch + offset, xp.full(0.0))
-    for chunk in range((steps + CHUNK - 1) // CHUNK):
-        for lane in range(0, count, xp.LANES):
-            ring, slot = rings + lane * slots * CHUNK, chunk % slots
-            now, newer = (
-                _read_chunk(later, chunk * CHUNK, steps, lane, count),
-                _read_chunk(earlier, chunk * CHUNK, steps, lane, count),
-            )
-            _keep(newer, ring + slot * CHUNK * xp.LANES)
-            for back in range(min(chunk + 1, slots - 1)):
-                slot = slot - 1 if slot else slots - 1
-                older = _recall(ring, slot)
-                _add_lags(totals + back * CHUNK * xp.LANES, now, older, newer)
-                newer = older
-    for lag in range((slots - 1) * CHUNK):
-        partial[task * (slots - 1) * CHUNK + lag] = xp.sum(xp.load(totals + lag * xp.LANES))
+    for start in control.loop(0, steps, WINDOW):
+        end = xp.minimum(steps, start + WINDOW)
+        views = fetch(sequences, start, end, count)
+        for first in control.loop(start, end, CHUNK):
+            chunk = first // CHUNK
+            for lane in control.loop(0, count, xp.LANES):
+                later, earlier = (_read_chunk(view, first, end, lane, count) for view in views)
+                ring, newer = rings + lane * slots * CHUNK, [control.Cell(vector) for vector in earlier]
+                _keep(ring + chunk % slots * (CHUNK * xp.LANES), earlier)
+                for back, offset in _slots_before((chunk + slots - 1) % slots, slots, xp.minimum(chunk + 1, slots - 1)):
+                    window = [*_recall(ring + offset), *(cell.value for cell in newer)]
+                    sums = _recall(totals + back * (CHUNK * xp.LANES))
+                    for k, vector in enumerate(later):
+                        sums = [xp.fma(vector, window[CHUNK + k - lag], total) for lag, total in enumerate(sums)]
+                    _keep(totals + back * (CHUNK * xp.LANES), sums)
+                    for cell, vector in zip(newer, window, strict=False):
+                        cell.value = vector
+    for lag in control.loop(0, lags):
+        partial[task * lags + lag] = xp.sum(xp.load(totals + lag * xp.LANES))
 
 
 def _runs(space: Space, groups: tuple[Any, ...], slots: int) -> Runs:
