@@ -116,7 +116,7 @@ class Homeostatic(Threshold):
 
     def adapt(self) -> None:
         """Make one update."""
-        self.average.mul_(self.smoothing).add_(self.last, alpha=1 - self.smoothing)
+        self.average.mul_(self.smoothing).add_(self.last.nan_to_num(0, 0, 0), alpha=1 - self.smoothing)
         self.threshold.add_(self.average - self.target, alpha=self.rate)
 
 

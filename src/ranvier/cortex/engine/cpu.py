@@ -135,7 +135,9 @@ def _activate_kernel(task, extent, drives, activity, mask, thresholds, numbers, 
     live = _load_tile(mask + start, corner) != 0 if masked else _present(corner)
     level = _load_tile(thresholds[0], corner) if homeostatic else xp.full(numbers[0])
     if homeostatic and adapt:
-        average = numbers[3] * _load_tile(thresholds[1], corner) + numbers[4] * _load_tile(thresholds[2], corner)
+        average = numbers[3] * _load_tile(thresholds[1], corner) + numbers[4] * finite(
+            _load_tile(thresholds[2], corner)
+        )
         level += numbers[5] * (average - numbers[6])
         _store_tile(thresholds[1], corner, average)
         _store_tile(thresholds[0], corner, level)
@@ -162,7 +164,7 @@ def _activate_kernel(task, extent, drives, activity, mask, thresholds, numbers, 
     if has_threshold:
         result = xp.minimum(xp.maximum(result - level, 0.0) * numbers[1], numbers[2])
     if homeostatic and record:
-        _store_tile(thresholds[2], corner, finite(result))
+        _store_tile(thresholds[2], corner, result)
     _store_tile(activity + start, corner, _finish(result))
 
 

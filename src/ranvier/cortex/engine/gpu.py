@@ -31,7 +31,9 @@ OPEN, CURVE_NUMBERS, TILE_COLUMNS = map(tl.constexpr, (operations.OPEN, operatio
 WEIGHTS, LANE_BITS, PIECES = map(tl.constexpr, (6, 7, 8))
 
 _finite = gpu.lower(operations.finite)
-TUNE: dict[str, Any] = {}
+
+# SPAN, PARTS and warps. Each thread has one piece. The interpreter is slow by the operation, whatever its size.
+_ACTIVATION_TILE, _LEARNING_TILE, _INTERPRETED_TILE = (32, 8, 4), (64, 4, 8), (128, 2, 4)
 
 
 @triton.jit
@@ -95,25 +97,15 @@ def _weights_at(window, entry):
 
 
 @triton.jit
-def _active_weights(window, entry, values, DEEP: tl.constexpr):
+def _active_weights(window, entry, values):
     pointers, weights = _weights_at(window, entry), ()
     for part in tl.static_range(len(values)):
-        weights += (
-            tl.load(
-                pointers + part * LANES,
-                values[part] != 0,
-                0.0,
-                volatile=DEEP == 2,
-                cache_modifier=".cg" if DEEP == 3 else "",
-            ),
-        )
+        weights += (tl.load(pointers + part * LANES, values[part] != 0, 0.0, cache_modifier=".cg"),)
     return weights
 
 
 @triton.jit
-def _respond(
-    window, entry, values, runs, PERIODIC: tl.constexpr, SPAN: tl.constexpr, PARTS: tl.constexpr, DEEP: tl.constexpr
-):
+def _respond(window, entry, values, runs, PERIODIC: tl.constexpr, SPAN: tl.constexpr, PARTS: tl.constexpr):
     """The weighted sum for each of a tile's units, given the first stretch's sources and the second's runs.
 
     Runs lead to sources, and sources to weights. A pass of the loop takes each from a different stretch, so that it
@@ -121,7 +113,7 @@ def _respond(
     """
     total = tl.zeros((SPAN, LANES), values[0].dtype)
     for start in range(0, window[PIECES], SPAN):
-        weights, factors = _active_weights(window, entry, values, DEEP), values
+        weights, factors = _active_weights(window, entry, values), values
         entry, _, values = _sources(window, runs, PERIODIC, PARTS)
         runs = _runs(window, start + 2 * SPAN, SPAN, PARTS)
         # Last first: otherwise the assembler saves registers by waiting for each load before it starts the next.
@@ -143,7 +135,7 @@ def _activate_kernel(
     tables, sources, responses, activity, mask, thresholds, starts, numbers, rows, cols, adapt, record,
     MODES: tl.constexpr, KEPT: tl.constexpr, OPERATORS: tl.constexpr, PERIODIC: tl.constexpr,
     THRESHOLD: tl.constexpr, ELEMENTWISE: tl.constexpr,
-    SPAN: tl.constexpr, PARTS: tl.constexpr, OVERLAPPED: tl.constexpr, DEEP: tl.constexpr, EARLY: tl.constexpr,
+    SPAN: tl.constexpr, PARTS: tl.constexpr, OVERLAPPED: tl.constexpr,
 ):  # fmt: skip
     tile, unit, present = _units(rows, cols)
     image = tl.program_id(0).to(tl.int64) * (rows * cols)
@@ -162,7 +154,7 @@ def _activate_kernel(
     # Loads start before any of them is needed.
     loaded = ()
     for index in tl.static_range(len(MODES)):
-        if MODES[index] == FRESH or (EARLY and MODES[index] == GATED):
+        if MODES[index] == FRESH:
             loaded += (_sources(windows[index], runs[index][0], PERIODIC[index], PARTS),)
         elif MODES[index] == HELD:
             loaded += (tl.load(responses[index] + image + unit, present, 0.0),)
@@ -177,7 +169,7 @@ def _activate_kernel(
         level = tl.load(thresholds[0] + unit, present, 0.0)
         if adapt:
             average = tl.load(numbers + 3) * tl.load(thresholds[1] + unit, present, 0.0)
-            average += tl.load(numbers + 4) * tl.load(thresholds[2] + unit, present, 0.0)
+            average += tl.load(numbers + 4) * _finite(tl.load(thresholds[2] + unit, present, 0.0))
             level += tl.load(numbers + 5) * (average - tl.load(numbers + 6))
             # Each warp has its own copy of these, and must have read them before any is replaced.
             tl.debug_barrier()
@@ -194,13 +186,11 @@ def _activate_kernel(
             if MODES[index] == GATED:
                 needed = tl.max((live & ~(result + total <= level)).to(tl.int32)) != 0
             if needed:
-                if MODES[index] == GATED and not EARLY:
+                if MODES[index] == GATED:
                     first = _sources(windows[index], runs[index][0], PERIODIC[index], PARTS)
                 else:
                     first = loaded[index]
-                response = _respond(
-                    windows[index], first[0], first[2], runs[index][1], PERIODIC[index], SPAN, PARTS, DEEP
-                )
+                response = _respond(windows[index], first[0], first[2], runs[index][1], PERIODIC[index], SPAN, PARTS)
                 response = tl.where(live, tl.load(own) * response, 0.0)
                 if KEPT[index]:
                     tl.store(responses[index] + image + unit, response, present)
@@ -218,7 +208,7 @@ def _activate_kernel(
         result, ceiling = tl.where(result < level, 0.0, result - level) * tl.load(numbers + 1), tl.load(numbers + 2)
         result = tl.where(result > ceiling, ceiling, result)
     if thresholds is not None:
-        tl.store(thresholds[2] + unit, _finite(result), present & (record != 0))
+        tl.store(thresholds[2] + unit, result, present & (record != 0))
     if ELEMENTWISE is not None:
         result = ELEMENTWISE((result,), (), (), zero)[0][0]
     tl.store(activity + tl.load(starts) + image + unit, result, present)
@@ -300,7 +290,7 @@ def _starts(views: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
 def _launch(kernel: Any, activity: Tensor, projections: Sequence[BaseProjection], tile: Any, **fixed: Any) -> Any:
     (batch, rows, cols), card = activity.shape, gpu.card(activity)
     down, across = layout.tile_counts((rows, cols))
-    span, parts, warps = (128, 2, 4) if gpu.INTERPRETED else tile
+    span, parts, warps = _INTERPRETED_TILE if gpu.INTERPRETED else tile
     # From Hopper on, a kernel may start, and read its tables, while the one before it is finishing.
     overlapped = card.vendor == "cuda" and card.capability >= 90 and not gpu.INTERPRETED
     fixed |= {"OVERLAPPED": overlapped, **({"launch_pdl": True} if overlapped else {})}
@@ -311,13 +301,11 @@ def _launch(kernel: Any, activity: Tensor, projections: Sequence[BaseProjection]
 
 def activation(step: Activation) -> Launch:
     drives = step.drives
-    gated = any(d.mode == 3 for d in drives)
-    *tile, opt = TUNE.get("act" if gated else "first", (64, 4, 8, {}))
     launch = _launch(
         _activate_kernel,
         step.activity,
         [drive.projection for drive in drives],
-        tile,
+        _ACTIVATION_TILE,
         adapt=int(step.adapt),
         record=int(step.record),
         MODES=tuple(drive.mode for drive in drives),
@@ -325,7 +313,6 @@ def activation(step: Activation) -> Launch:
         OPERATORS=tuple(drive.operator for drive in drives),
         THRESHOLD=step.threshold is not None,
         ELEMENTWISE=step.elementwise and gpu.lower(step.elementwise.fused, DIVIDE=_divide),
-        **{"DEEP": 3, "EARLY": False} | opt,
     )
     (activity, *sources), starts = _starts([step.activity, *(drive.source for drive in drives)])
     responses, numbers = tuple(drive.response for drive in drives), activity.new_tensor(step.numbers())
@@ -338,7 +325,7 @@ def learning(step: Learning) -> Launch:
         _learn_kernel,
         step.activity,
         [pupil.projection for pupil in pupils],
-        TUNE.get("learn", (64, 4, 8)),
+        _LEARNING_TILE,
         RULES=gpu.lower(step.rules(), DIVIDE=_divide),
         FROZEN=tuple(pupil.frozen for pupil in pupils),
         NORMALISE=step.normalise,

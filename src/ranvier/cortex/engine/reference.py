@@ -55,7 +55,7 @@ def apply_output(function: torch.nn.Module, activity: Tensor, adapt: bool, recor
         function.adapt()
     activity = function(activity)
     if isinstance(function, Homeostatic) and record:
-        function.last.copy_(finite(activity[0]))
+        function.last.copy_(activity[0])
     return activity
 
 
