@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 import ranvier
-from ranvier import potential, spiking
+from ranvier import potential, scan, spiking
 from tests.support import assert_close
 
 BATCH, STEPS, WIDTH = 4, 6, 16
@@ -40,6 +40,8 @@ def layers():
     yield spiking.SpikeResponse(3.0), False
     yield spiking.PSN(STEPS), False
     yield spiking.SlidingPSN(3), False
+    yield scan.Mamba(WIDTH), False
+    yield scan.Mamba2(WIDTH, 16, headdim=8), False
     yield potential.MixturePotential.on_grid(STEPS, 9, 6.0, learn_means=True, learn_widths=True), False
 
 

@@ -73,6 +73,10 @@ def scan_cases(b=BATCH, t=LENGTH, h=HEADS, d=CHANNELS, n=STATES):
     yield Case(scan.ssd, mamba2, (0, 1, 2, 3))
     yield Case(scan.ssd, mamba2 | {"B": normal(b, t, 3, n), "C": normal(b, t, 3, n)}, (), (2,))
 
+    convolution = {"x": normal(b, d, t), "weight": normal(d, 3), "bias": normal(d), "initial_states": normal(b, d, 2)}
+    yield Case(scan.causal_conv1d, convolution | {"return_final_states": True}, (0, 1), (2,))
+    yield Case(scan.gated_rms_norm, {"x": normal(b, t, d), "z": normal(b, t, d), "weight": normal(d)}, (0, 1), (2,))
+
     linear = {"q": normal(b, t, h, n), "k": normal(b, t, h, n), "v": normal(b, t, h, d)}
     for gate in (-unit(b, t, h, n), -unit(b, t, h), -unit(h), None):
         arguments = linear | {"g": gate, "initial_state": normal(b, h, n, d)}

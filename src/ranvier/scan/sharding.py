@@ -101,3 +101,14 @@ def selective_state_update(call: Any) -> Rule:
     arguments |= dict.fromkeys(("state", "A"), batch + channels + ".")
     arguments |= {name: batch + ("h." if given.ndim == 3 else ".") for name, given in (("B", call.B), ("C", call.C))}
     return Rule(arguments, (batch + channels,), mutated="state")
+
+
+def causal_conv1d(call: Any) -> Rule:
+    batch = "b" if call.cu_seqlens is None else "."
+    arguments = dict.fromkeys(("x", "initial_states"), batch + "d.") | {"weight": "d.", "bias": "d", "seq_idx": "b."}
+    return Rule(arguments, (batch + "d.", batch + "d."))
+
+
+def gated_rms_norm(call: Any) -> Rule:
+    axes = letters(call.x.ndim - 1) + "."
+    return Rule({"x": axes, "z": axes}, (axes,))

@@ -11,11 +11,19 @@ from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.mamba2 import modeling_mamba2 as mamba2
 
 from ranvier import scan
-from ranvier.integrations.fused import Fused
+from ranvier.integrations.fused import Fused, is_plain
 from ranvier.runtime.ops import wants_gradient
+from ranvier.scan.convolution.functional import WIDEST
+
+# Its name changed in transformers 5.25.
+_GATED_NORM = getattr(mamba2, "Mamba2RMSNormGated", None) or vars(mamba2)["MambaRMSNormGated"]
 
 
 class _Mixer(Fused):
+    @staticmethod
+    def obstacle(layer: Any) -> str | None:
+        return f"its convolution is wider than {WIDEST}" if layer.conv_kernel_size > WIDEST else None
+
     def forward(
         self: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> Tensor:
@@ -34,7 +42,11 @@ class _Mixer(Fused):
         length = x.shape[1]
         if cache is not None:
             x = cache.update_conv_state(x.mT, self.layer_idx, conv_kernel_size=self.conv_kernel_size).mT
-        x = mamba.causal_conv1d_fn(x.mT, self.conv1d.weight.squeeze(1), self.conv1d.bias, self.activation).mT
+        silu = self.activation in ("silu", "swish")
+        x = scan.causal_conv1d(
+            x.mT, self.conv1d.weight.squeeze(1), self.conv1d.bias, activation="silu" if silu else None
+        )
+        x = x.mT if silu else self.act(x.mT)
         return mamba.apply_mask_to_padding_states(x if x.shape[1] == length else x[:, -length:], mask)
 
 
@@ -74,7 +86,7 @@ class Mamba2Mixer(_Mixer, mamba2.Mamba2Mixer):
         B, C = (part.unflatten(2, (self.n_groups, self.ssm_state_size)) for part in (B, C))
         decoding = state is not None and x.shape[1] == 1
         if decoding and not wants_gradient(state, x, dt, A, self.D, self.dt_bias):
-            return self.norm(self.decode(state, x[:, 0], dt[:, 0], A, B[:, 0], C[:, 0]).flatten(1)[:, None], z)
+            return self.gate(self.decode(state, x[:, 0], dt[:, 0], A, B[:, 0], C[:, 0]).flatten(1)[:, None], z)
         result: Any = scan.ssd(
             *(x, dt, A, B, C),
             D=self.D,
@@ -87,7 +99,14 @@ class Mamba2Mixer(_Mixer, mamba2.Mamba2Mixer):
         )
         if cache is not None:
             cache.update_recurrent_state(result[1], self.layer_idx)
-        return self.norm((result if cache is None else result[0]).flatten(2), z)
+        return self.gate((result if cache is None else result[0]).flatten(2), z)
+
+    def gate(self: Any, y: Tensor, z: Tensor) -> Tensor:
+        norm = self.norm
+        if not is_plain(norm, _GATED_NORM):
+            return norm(y, z)
+        group_size = getattr(norm, "group_size", None)  # it has groups from transformers 5.23 on
+        return scan.gated_rms_norm(y, z, norm.weight, eps=norm.variance_epsilon, group_size=group_size)
 
     def decode(self, state: Any, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
         dt, D, bias = (part[..., None].expand(*part.shape, self.head_dim) for part in (dt, self.D, self.dt_bias))
