@@ -10,12 +10,14 @@ import torch
 
 from ranvier.errors import InputError
 from ranvier.potential import PatchPrior
+from ranvier.recipes.calibration import best_gain, noise_level
 from ranvier.recipes.console import progress, say
 from ranvier.recipes.devices import describe, pick_device
 from ranvier.recipes.files import load_tensors, output_folder
 from ranvier.recipes.images import check_writable, read_image, used_range, write_image
 
 PRIOR_KIND, PRIOR_VERSION = "a patch prior", 1
+_NO_NOISE = 1e-6  # of the used range, about what float32 resolves
 
 # Brightness and two colour differences. Photographs keep nearly all their detail in the first.
 _OPPONENT = [[1 / 3, 1 / 3, 1 / 3], [1 / 2, 0, -1 / 2], [1 / 4, -1 / 2, 1 / 4]]
@@ -52,19 +54,19 @@ def denoise_pixels(
     lowest, scale = used_range(pixels, full_scale)
     rows = torch.tensor(pixels if dtype == np.uint8 else pixels.astype(np.float32), device=device).flatten(0, 1)
     basis = torch.tensor(_OPPONENT, device=device) if rows.shape[1] == 3 else torch.eye(rows.shape[1], device=device)
-    spreads = basis.norm(dim=1).tolist()
     planes = ((basis / scale) @ rows.float().sub_(lowest).T).view(-1, *pixels.shape[:2])
     del rows
 
     generator, levels = torch.Generator(device).manual_seed(seed), []
     with progress("denoising", len(planes) * max(1, steps)) as advance:
-        for plane, spread in zip(planes, spreads, strict=True):
-            if sigma is None:
-                level = prior.estimate_noise(plane, per_patch=local)
-            else:
-                level = plane.new_full((), sigma * spread * full_scale / scale)
-            plane.copy_(prior.denoise(plane, level, steps=steps, generator=generator, advance=advance))
-            levels.append(float(level.square().mean()) / spread**2)
+        for plane, spread in zip(planes, basis.norm(dim=1).tolist(), strict=True):
+            level = noise_level(plane) if sigma is None else sigma * spread * full_scale / scale
+            levels.append((level / spread) ** 2)
+            if level > _NO_NOISE:
+                gain = best_gain(prior, plane, level)
+                plane.mul_(gain)
+                scaled = prior.estimate_noise(plane, per_patch=True) if local else gain * level
+                plane.copy_(prior.denoise(plane, scaled, steps=steps, generator=generator, advance=advance)).div_(gain)
             advance(0 if steps else 1)
     result = (planes.flatten(1).T @ (basis.inverse().T * scale)).add_(lowest)
     if dtype.kind != "f":
