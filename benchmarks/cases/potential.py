@@ -11,8 +11,14 @@ import torch.nn.functional as F
 from benchmarks.case import DTYPE_NAMES, Call, Case, Recorded, Window, compiled, direct, draw_size
 from ranvier import potential
 
-ORIGIN = "VLOGroup/logsumexp"
 CHECKED_TERMS = 2**22
+
+# shape: our target, the original CUDA operation and torch.compile, each on an H100, and the label in the chart
+H100_ROWS = {
+    (1, 48, 512, 512): ((0.43, 3.0), (4.34, 108), (4.93, 15.1), "mixture potential, image"),
+    (1000, 4800, 1, 1): ((0.45, 1.5), (1.83, 16.2), (2.66, 7.56), "mixture potential, training"),
+    (1000, 48, 1, 1): ((0.045, 0.27), (0.096, 0.553), (0.030, 1.19), None),
+}
 
 
 def plain(x, weights, means, widths):
@@ -21,12 +27,13 @@ def plain(x, weights, means, widths):
     def spread(parameter):
         return parameter.reshape(*parameter.shape[:-1], *[1] * (x.ndim - 2), parameter.shape[-1])
 
-    widths = spread(widths[:, None] if widths.ndim == 1 else widths)
-    distances = (x.unsqueeze(-1) - spread(means)) / widths
-    exponents = (spread(weights) / (widths * math.sqrt(2 * math.pi))).log() - distances**2 / 2
-    log_density = exponents.logsumexp(-1, keepdim=True)
-    activation = ((exponents - log_density).exp() * distances / widths).sum(-1)
-    return -log_density.squeeze(-1).to(x.dtype), activation.to(x.dtype)
+    rates = 1 / spread(widths[:, None] if widths.ndim == 1 else widths)
+    distances = (x.unsqueeze(-1) - spread(means)) * rates
+    exponents = spread(weights).log() + (rates / math.sqrt(2 * math.pi)).log() - distances**2 / 2
+    top = exponents.detach().amax(-1)
+    densities = (exponents - top.unsqueeze(-1)).exp()
+    total = densities.sum(-1)
+    return -(top + total.log()).to(x.dtype), ((densities * distances * rates).sum(-1) / total).to(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -150,18 +157,11 @@ def _scaling(problem):
 
 def cases(device):
     if device == "cuda":
-        image = Mixture(device, (1, 48, 512, 512))
-        for problem, target, origin, extras in (
-            (image, (0.43, 3.0), (4.34, 108), {"headline": "mixture potential, image", **_scaling(image)}),
-            (
-                Mixture(device, (1000, 4800, 1, 1)),
-                (0.45, 1.5),
-                (1.83, 16.2),
-                {"headline": "mixture potential, training"},
-            ),
-            (Mixture(device, (1000, 48, 1, 1)), (0.045, 0.27), (0.096, 0.553), {}),
-        ):
-            yield problem.case(target=target, recorded={ORIGIN: Recorded(origin)}, **extras)
+        for shape, (target, origin, inductor, headline) in H100_ROWS.items():
+            problem = Mixture(device, shape)
+            recorded = {"VLOGroup/logsumexp": Recorded(origin), "torch.compile, another form": Recorded(inductor)}
+            extras = _scaling(problem) if shape[0] == 1 else {}
+            yield problem.case(target=target, recorded=recorded, headline=headline, **extras)
         others = [
             Mixture(device, (100_000, 48), widths="sample"),
             Mixture(device, (3, 47, 251, 331), 101, dtype=torch.bfloat16, channels_last=True),

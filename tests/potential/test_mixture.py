@@ -104,7 +104,8 @@ def test_the_table_keeps_the_tolerance_at_every_element(backend, per_component, 
     monkeypatch.setattr(layout.Layout, "table_cells", lambda *_: cells)
     scale = widths[:, None]
     widths = scale * (1 + 3 * torch.rand(len(means))) if per_component else widths
-    x = torch.randn(1, len(weights), elements) * 0.6
+    x = torch.randn(1, elements, len(weights)).mT * 0.6
+    x = x if per_component else x.contiguous()  # a GPU walks the two layouts differently
     x[..., :6] = torch.tensor([-1e5, -30, 4, 1e3, 0, math.nan])
     inputs = [tensor.to(backend.device) for tensor in (x, weights, means, widths)]
     potential, activation = (result.cpu() for result in mixture_potential(*inputs))

@@ -95,8 +95,8 @@ def test_noise_that_varies_and_blank_margins(backend):
     prior, clean = PatchPrior.pretrained().to(backend.device), photograph("camera")[100:130, 180:240].to(backend.device)
     image = torch.cat([noisy(clean[:, :30], 0.03), noisy(clean[:, 30:], 0.2)], 1)
     levels = prior.estimate_noise(image, per_patch=True)
-    assert levels[:, :24].median() == pytest.approx(0.03, abs=0.015)
-    assert levels[:, 30:].median() == pytest.approx(0.2, abs=0.02)
+    assert levels[:, :24].median().item() == pytest.approx(0.03, abs=0.015)
+    assert levels[:, 30:].median().item() == pytest.approx(0.2, abs=0.02)
     assert psnr(prior.denoise(image, levels), clean) > psnr(prior.denoise(image), clean) + 1
     framed = torch.nn.functional.pad(noisy(photograph("camera")[:150, :150], 0.1), (0, 300), value=1.0)
     assert prior.estimate_noise(framed.to(backend.device)).item() == pytest.approx(0.1, abs=0.01)

@@ -21,13 +21,9 @@ TABLE_TERMS = 1 << 25  # below this many terms the table's launch costs more tha
 PROGRAMS_PER_PROCESSOR = 128
 
 
-def _is_across(layout: Layout) -> bool:
-    return layout.elements < SHORT_ROW
-
-
-def _steps(layout: Layout, slots: int) -> dict[str, int]:
+def _steps(layout: Layout, slots: int, across: bool) -> dict[str, int]:
     """How far apart the rows and the slots of a table of `slots` a row lie."""
-    return {"row_step": 1, "slot_step": layout.rows} if _is_across(layout) else {"row_step": slots, "slot_step": 1}
+    return {"row_step": 1, "slot_step": layout.rows} if across else {"row_step": slots, "slot_step": 1}
 
 
 def _deposit(across: bool) -> Any:
@@ -45,15 +41,15 @@ def _by_name(**strides: Triple) -> dict[str, int]:
 
 
 @lru_cache(1024)
-def _pack_plan(layout: Layout) -> gpu.Launch:
-    rows, block = (32, 8) if _is_across(layout) else (1, 128)
+def _pack_plan(layout: Layout, across: bool) -> gpu.Launch:
+    rows, block = (32, 8) if layout.elements < SHORT_ROW else (1, 128)
     return gpu.Launch(
         kernels.pack_kernel,
         (ceil_div(layout.rows, rows),),
         rows=layout.rows,
         channels=layout.row_shape[1],
         count=layout.components,
-        **_steps(layout, layout.slots),
+        **_steps(layout, layout.slots, across),
         **_by_name(**dict(zip("wms", layout.parameter_strides, strict=True))),
         SHARED=layout.shared,
         ROWS=rows,
@@ -62,27 +58,27 @@ def _pack_plan(layout: Layout) -> gpu.Launch:
     )
 
 
-def pack(layout: Layout, parameters: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def pack(layout: Layout, parameters: Sequence[Tensor], dtype: torch.dtype, across: bool = False) -> Tensor:
     """Each row's mixture, as `mixture` describes it."""
     packed = parameters[0].new_empty(layout.rows * layout.slots, dtype=dtype)
-    _pack_plan(layout)(packed, *parameters)
+    _pack_plan(layout, across)(packed, *parameters)
     return packed
 
 
-def tabulate(layout: Layout, packed: Tensor, cells: int) -> Tensor:
+def tabulate(layout: Layout, packed: Tensor, cells: int, across: bool = False) -> Tensor:
     """Each row's table, (row, cell, `table.CELL`)."""
     cubics = packed.new_empty(layout.rows, cells, table.CELL)
     grid, fit = (layout.rows * cells // SMALL_TILE,), _lowered(table.fit, layout.shared, packed.dtype)
-    sizes = layout.slots, layout.components, cells
+    sizes = *_steps(layout, layout.slots, across).values(), layout.components, cells
     gpu.launch(kernels.table_kernel, grid, cubics, packed, *sizes, FIT=fit, TILE=SMALL_TILE, num_warps=1)
     return cubics
 
 
 def _walk(
-    layout: Layout, card: gpu.Card, dtype: torch.dtype, large: int, **strides: Triple
+    layout: Layout, card: gpu.Card, dtype: torch.dtype, large: int, across: bool, **strides: Triple
 ) -> tuple[int, dict[str, Any]]:
     """The number of tiles in a group of rows, and the arguments with which both main kernels find their elements."""
-    across, strides["s"] = _is_across(layout), layout.width_strides
+    strides["s"] = layout.width_strides
     fills_card = layout.rows * layout.elements >= 16 * large * card.processors
     wastes_little = 4 * (-layout.elements % large) <= layout.elements
     tile = large if fills_card and wastes_little and not across else SMALL_TILE
@@ -103,21 +99,26 @@ def _walk(
 @lru_cache(1024)
 def _forward_plan(
     layout: Layout, card: gpu.Card, dtype: torch.dtype, x: Triple, out: Triple, *wanted: bool
-) -> tuple[gpu.Launch, int]:
+) -> tuple[gpu.Launch, int, bool]:
     cells = layout.table_cells(dtype) if layout.rows * layout.elements * layout.components >= TABLE_TERMS else 0
-    tiles, walk = _walk(layout, card, dtype, FORWARD_TILE, x=x, o=out)
+    # A table leaves only the memory to wait for, so its tiles follow the order in which the elements lie.
+    across, span = layout.elements < SHORT_ROW or (cells > 0 and x[2] > 1), layout.rows * layout.elements
+    tiles, walk = _walk(layout, card, dtype, FORWARD_TILE, across, x=x, o=out)
+    if across:
+        tiles, walk["groups"] = 1, ceil_div(span, walk["TILE"])
     launch = gpu.Launch(
         kernels.forward_kernel,
         (walk["groups"] * tiles,),
         for_potential=int(wanted[0]),
         for_activation=int(wanted[1]),
+        span=span,
         cells=cells,
         parts=tiles,
         DERIVATIVES=_lowered(mixture.derivatives, layout.shared, dtype),
         EXTENT=_lowered(table.extent, layout.shared, dtype),
         **walk,
     )
-    return launch, cells
+    return launch, cells, across
 
 
 def forward(
@@ -126,9 +127,9 @@ def forward(
     """Fill the potential and the activation; an empty one is skipped."""
     wanted = outputs[0].numel() > 0, outputs[1].numel() > 0
     strides = layout.strides(x), layout.strides(outputs[wanted[1]])
-    launch, cells = _forward_plan(layout, gpu.card(x), dtype, *strides, *wanted)
-    packed = pack(layout, parameters, dtype)
-    launch(x, parameters[2], packed, tabulate(layout, packed, cells) if cells else None, *outputs)
+    launch, cells, across = _forward_plan(layout, gpu.card(x), dtype, *strides, *wanted)
+    packed = pack(layout, parameters, dtype, across)
+    launch(x, parameters[2], packed, tabulate(layout, packed, cells, across) if cells else None, *outputs)
 
 
 @lru_cache(1024)
@@ -136,9 +137,10 @@ def _backward_plan(
     layout: Layout, card: gpu.Card, dtype: torch.dtype, wanted: Wanted, given: tuple[bool, bool], *strides: Triple
 ) -> tuple[gpu.Launch, gpu.Launch, int]:
     """The main launch, the one that adds up its partial sums, and how many of those there are."""
-    tiles, walk = _walk(layout, card, dtype, BACKWARD_TILE, **dict(zip("xopa", strides, strict=True)))
+    across = layout.elements < SHORT_ROW
+    tiles, walk = _walk(layout, card, dtype, BACKWARD_TILE, across, **dict(zip("xopa", strides, strict=True)))
     parts = layout.parts(tiles, ceil_div(PROGRAMS_PER_PROCESSOR * card.processors, walk["groups"]))
-    counts, each, across = layout.sum_counts(wanted), layout.per_component(wanted), _is_across(layout)
+    counts, each = layout.sum_counts(wanted), layout.per_component(wanted)
     if card.vendor == "cuda" and dtype == torch.float32:
         walk["maxnreg"] = BACKWARD_REGISTERS
     launch = gpu.Launch(
@@ -157,14 +159,14 @@ def _backward_plan(
         DEPOSIT=_deposit(across),
         **walk,
     )
-    depth, block = (1, 256) if across else (16, 32)
+    depth, block = (1, 256) if parts < 8 else (16, 32)
     total = gpu.Launch(
         kernels.total_kernel,
         (ceil_div(layout.rows * max(counts), block),),
         **dict(zip(("of_weights", "of_means", "of_widths"), counts, strict=True)),
         rows=layout.rows,
         parts=parts,
-        **_steps(layout, sum(counts)),
+        **_steps(layout, sum(counts), across),
         PARTS=depth,
         BLOCK=block,
         num_warps=2,
@@ -186,7 +188,7 @@ def backward(
     given = g_potential is not None, g_activation is not None
     strides = map(layout.strides, (x, gradients[0] if wanted.x else None, g_potential, g_activation))
     launch, total, size = _backward_plan(layout, gpu.card(x), dtype, wanted, given, *strides)
-    packed = pack(layout, parameters, dtype)
+    packed = pack(layout, parameters, dtype, layout.elements < SHORT_ROW)
     sums = packed.new_empty(size)
     sources = g_potential if given[0] else x, g_activation if given[1] else x
     launch(x, parameters[2], packed, *sources, gradients[0], gradients[3], sums)

@@ -1,4 +1,4 @@
-"""Triton kernels. A program is one warp with a tile of one row's elements or, `ACROSS`, one element of many rows."""
+"""Triton kernels. A program is one warp with a tile of one row's elements or, `ACROSS`, of many rows."""
 
 from typing import Any
 
@@ -49,13 +49,17 @@ def deposit_across(sink, slot, terms):
 
 
 @triton.jit
-def _locate(group, tile, rows, elements, middle, inner, TILE: tl.constexpr, ACROSS: tl.constexpr):
-    """A tile's row, its indices along the three axes, and which lanes are live. The rest repeat a live one."""
+def _locate(group, tile, span, rows, elements, middle, inner, TILE: tl.constexpr, ACROSS: tl.constexpr):
+    """A tile's row, its indices along the three axes, and which lanes are live. The rest repeat a live one.
+
+    `ACROSS`, the groups cover `span` places: one element of every row, then the next element, and so on.
+    """
     lane = tl.arange(0, TILE)
     if ACROSS:
-        live = group * TILE + lane < rows
-        row = tl.minimum(group * TILE + lane, rows - 1)
-        flat = row * elements + tile
+        live = group * TILE + lane < span
+        place = tl.minimum(group * TILE + lane, span - 1)
+        row = place % rows
+        flat = row * elements + tile + place // rows
         outer, last = flat // inner, flat % inner
         first, second = outer // middle, outer % middle
     else:
@@ -134,10 +138,12 @@ def pack_kernel(
 
 
 @unspecialised_jit
-def table_kernel(cubics, packed, slots, count, cells, FIT: tl.constexpr, TILE: tl.constexpr):
+def table_kernel(cubics, packed, row_step, slot_step, count, cells, FIT: tl.constexpr, TILE: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * TILE
     cell = (index % cells + tl.arange(0, TILE)).to(tl.float32)
-    cubic, edge, base = FIT(cell, cells.to(tl.float32), (packed + index // cells * slots, 1), count.to(tl.int64))
+    cubic, edge, base = FIT(
+        cell, cells.to(tl.float32), (packed + index // cells * row_step, slot_step), count.to(tl.int64)
+    )
     start = cubics + (index + tl.arange(0, TILE)) * CELL
     for power in tl.static_range(4):
         tl.store(start + power, cubic[power])
@@ -146,8 +152,8 @@ def table_kernel(cubics, packed, slots, count, cells, FIT: tl.constexpr, TILE: t
 
 
 @triton.jit
-def _look_up(x, cubics, cells, middle, reach):
-    start = cubics + _cell_of(x, middle, reach, cells.to(tl.float32)).to(tl.int32)[:, None] * CELL
+def _look_up(x, cubics, row, cells, middle, reach):
+    start = cubics + (row * cells + _cell_of(x, middle, reach, cells.to(tl.float32)).to(tl.int32))[:, None] * CELL
     four = tl.multiple_of(start + tl.arange(0, 4)[None, :], (4, 16))
     even, odd = tl.split(tl.load(four).reshape(x.shape[0], 2, 2))
     c0, c2 = tl.split(even)
@@ -158,7 +164,7 @@ def _look_up(x, cubics, cells, middle, reach):
 
 @unspecialised_jit
 def forward_kernel(
-    xs, widths, packed, cubics, potentials, activations, for_potential, for_activation,
+    xs, widths, packed, cubics, potentials, activations, for_potential, for_activation, span,
     rows, elements, middle, inner, slots, count, cells, groups, parts, rows_first,
     x0, x1, x2, s0, s1, s2, o0, o1, o2,
     SUMMARISE: tl.constexpr, DERIVATIVES: tl.constexpr, EXTENT: tl.constexpr,
@@ -167,7 +173,7 @@ def forward_kernel(
     real = packed.dtype.element_ty
     count = count.to(tl.int64)
     group, tile = _split(groups, parts, rows_first, INDEX)
-    row, index, live = _locate(group, tile, rows, elements, middle, inner, TILE, ACROSS)
+    row, index, live = _locate(group, tile, span, rows, elements, middle, inner, TILE, ACROSS)
     own = _packed_row(packed, row, rows, slots, ACROSS)
     x = tl.load(xs + _at(index, x0, x1, x2)).to(real)
     out = _at(index, o0, o1, o2)
@@ -176,7 +182,7 @@ def forward_kernel(
         potential, activation, _ = DERIVATIVES(x, SUMMARISE(x, rate, own, count))
     else:
         centre, reach = EXTENT(own)
-        potential, activation = _look_up(x, cubics + row * cells * CELL, cells, centre, reach)
+        potential, activation = _look_up(x, cubics, row, cells, centre, reach)
         missed = activation != activation
         if anywhere(missed):
             rate = tl.zeros_like(x) + _rate_of(fetch(own, NARROWEST))
@@ -199,7 +205,7 @@ def backward_kernel(
     count = count.to(tl.int64)
     group, part = _split(groups, parts, rows_first, INDEX)
     for tile in range(part, tiles, parts):
-        row, index, live = _locate(group, tile, rows, elements, middle, inner, TILE, ACROSS)
+        row, index, live = _locate(group, tile, rows, rows, elements, middle, inner, TILE, ACROSS)
         own = _packed_row(packed, row, rows, slots, ACROSS)
         x = tl.load(xs + _at(index, x0, x1, x2)).to(real)
         summary = SUMMARISE(x, _rate_of(tl.load(widths + _at(index, s0, s1, s2)).to(real)), own, count)
