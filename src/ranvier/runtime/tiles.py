@@ -64,15 +64,16 @@ def flipped(items, FLIP: tl.constexpr):
 
 @triton.jit
 def pin(tile, pointer, RUN: tl.constexpr):
-    """A 2-D `tile`, laid out so that each thread holds runs of `RUN` columns, with lanes and then warps along a row.
+    """A 2-D or 3-D `tile`, laid out so that threads hold runs of `RUN` along axis 1, and spread over axes 1, 0 and 2.
 
     Triton takes layouts from loads, so this makes a load of that layout from any `pointer`. It reads nothing, and
     LLVM removes it. The values never depend on whether the hint is taken.
     """
     index = tl.arange(0, tile.shape[1])
-    columns = (index // RUN * 32 + index % RUN)[None, :] + tl.zeros(tile.shape, tl.int32)
+    runs = index // RUN * 32 + index % RUN
+    columns = (runs[None, :] if len(tile.shape) == 2 else runs[None, :, None]) + tl.zeros(tile.shape, tl.int32)
     base = tl.multiple_of(pointer.to(tl.pointer_type(tl.int8)), 16)
-    never = columns < 0
+    never = (columns & 1) > 1  # Triton takes it to change at each byte, and so leaves the load out of its pipelines
     return tl.where(never, tl.load(base + columns, never).to(tile.dtype), tile)
 
 

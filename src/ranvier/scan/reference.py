@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ranvier.scan import packing
+from ranvier.runtime import checks
+from ranvier.scan import arguments, packing
 
 Step = Callable[..., tuple[Tensor, Tensor]]
 
@@ -66,14 +67,14 @@ def causal_scan(
 ) -> tuple[Tensor, Tensor]:
     """`x` is (b, l, h, d) and `h0` is (b, h, d, n), both in full. `h0` has the dtype of the results.
 
-    With step sizes `dt`, which broadcast against `x`, the gate is exp(dt A) and the input is dt x.
+    With step sizes `dt`, which broadcast against `x`, the gate is exp(dt A).
     """
     heads = h0.shape[1]
 
     def step(state: Tensor, x: Tensor, A: Tensor, B: Tensor, C: Tensor, dt: Tensor | None = None) -> tuple[Tensor, ...]:
         B, C = (group.repeat_interleave(heads // max(group.shape[1], 1), 1) for group in (B, C))
         if dt is not None:
-            A, x = dt[..., None] * A, dt * x
+            A = dt[..., None] * A
         state = (A.exp() if log_decay else A) * state + B * x[..., None]
         return (C * state).sum(-1), state
 
@@ -94,3 +95,36 @@ def skip_and_gate(y: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> T
     if z is not None:
         y = y * F.silu(widen(z, y.dtype))
     return y.to(x.dtype)
+
+
+def state_update(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    bias: Tensor | None,
+    softplus: bool,
+    indices: Tensor | None,
+) -> Tensor:
+    """One decoding step, in place."""
+    dtype = checks.working_dtype(state, x, dt, A, B, C, D, z, bias)
+    if indices is not None and not indices.is_meta:
+        arguments.check_indices(indices, state.shape[0])
+    old = state if indices is None else state[indices.clamp(min=0)]
+    B, C = (M.to(dtype)[:, None] if M.ndim == 2 else M.to(dtype) for M in (B, C))
+    B, C = (M.repeat_interleave(x.shape[1] // M.shape[1], 1) for M in (B, C))
+    if state.ndim == 4:
+        B, C = B[:, :, None], C[:, :, None]
+    size = step_sizes(dt, bias, softplus, dtype)[..., None]
+    new = (size * A).exp() * old + size * x[..., None] * B
+    y = skip_and_gate((new * C).sum(-1), x, D, z)
+    if indices is None:
+        state.copy_(new)
+    elif not indices.is_meta:
+        state[indices[indices >= 0]] = new[indices >= 0].to(state.dtype)
+        y[indices < 0] = 0
+    return y

@@ -1,6 +1,7 @@
-"""`selective_scan` and `selective_state_update`: check and shape the arguments."""
+"""`selective_scan`: checks and shapes the arguments."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from ranvier.runtime import backends, checks, ops
 from ranvier.runtime.sharding import shardable
 from ranvier.scan import arguments, packing, reference, sharding
+from ranvier.scan.general import functional as general
 from ranvier.scan.selective.ops import SelectiveScan
 
 
@@ -64,27 +66,36 @@ def selective_scan(
     if initial_state is not None:
         allowed = arguments.NUMBERS if A.is_complex() else checks.FLOATS
         checks.tensor("initial_state", initial_state, dtypes=allowed, device=device, shape=state_shape)
-    _, dtype = arguments.dtypes(u, delta, A, B, C, D, z, delta_bias, initial_state)
+    operands = (u, delta, A, B, C, D, z, delta_bias, initial_state)
+    _, dtype = arguments.dtypes(*operands)
     backend = backends.choose(u)
-    if backend == "triton" and B.ndim == C.ndim == 4 and not A.is_complex() and A.numel():
+    groups = math.lcm(*[M.shape[1] for M in (B, C) if M.ndim == 4])
+    if backend != "triton" or B.ndim == 2 or C.ndim == 2 or A.is_complex() or A.numel() == 0:
+        y, state = _through_general_scan(operands, groups, delta_softplus, cu_seqlens, bool(reverse), dtype)
+    else:
         if B.shape[1] != C.shape[1]:
-            groups = math.lcm(B.shape[1], C.shape[1])
             B, C = (M.repeat_interleave(groups // M.shape[1], 1) for M in (B, C))
-        operands = (u, delta, A, B, C, D, z, delta_bias, initial_state)
+            operands = (*operands[:3], B, C, *operands[5:])
         options = (bool(delta_softplus), bool(reverse), dtype, backend)
         y, state = ops.apply(SelectiveScan, options, ops.wants_gradient(*operands), cu_seqlens, *operands)
-        return (y, state) if return_last_state else y
-
-    # To the general scan, each channel is a head.
-    dt = reference.step_sizes(delta.mT, delta_bias, delta_softplus, dtype)
-    B, C = (M[None, None, :, None] if M.ndim == 2 else M.permute(0, 3, 1, 2)[:, :, :, None] for M in (B, C))
-    h0 = arguments.initial_state(initial_state, state_shape, dtype, device)[:, :, None]
-    y, state = reference.causal_scan(
-        u.mT[..., None], h0, A[None, None, :, None], B, C, True, cu_seqlens, reverse, dt[..., None]
-    )
-    y = 2 * y[..., 0].real if A.is_complex() else y[..., 0]
-    y, state = reference.skip_and_gate(y, u.mT, D, None if z is None else z.mT).mT, state[:, :, 0]
     return (y, state) if return_last_state else y
+
+
+def _through_general_scan(
+    operands: Any, groups: int, softplus: bool, cu_seqlens: Tensor | None, reverse: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The rarer forms, and the reference. Each group of channels is a head."""
+    u, delta, A, B, C, D, z, bias, h0 = operands
+    heads = (groups, u.shape[1] // groups)
+    dt = reference.step_sizes(delta.mT, bias, softplus, dtype)
+    A, B, C = (
+        M.unflatten(0, heads)[None, None] if M.ndim == 2 else M.permute(0, 3, 1, 2)[:, :, :, None] for M in (A, B, C)
+    )
+    h0 = None if h0 is None else h0.unflatten(1, heads)[:, None]
+    x = (dt * u.mT).unflatten(2, heads)
+    y, state = general.run(x, h0, A, B, C, A.shape[4], True, cu_seqlens, reverse, dt.unflatten(2, heads))
+    y = (2 * y.real if y.is_complex() else y).flatten(2)
+    return reference.skip_and_gate(y, u.mT, D, None if z is None else z.mT).mT, state.flatten(1, 3)
 
 
 def _projection(name: str, given: Tensor, u: Tensor, A: Tensor) -> Tensor:
@@ -106,31 +117,3 @@ def _projection(name: str, given: Tensor, u: Tensor, A: Tensor) -> Tensor:
         tensor = tensor.to(checks.working_dtype(tensor))
         return torch.complex(tensor[..., 0::2], tensor[..., 1::2])
     return tensor
-
-
-@shardable(sharding.selective_state_update)
-def selective_state_update(
-    state: Tensor,
-    x: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None = None,
-    z: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    dt_softplus: bool = False,
-    state_batch_indices: Tensor | None = None,
-) -> Tensor:
-    """One decoding step of Mamba-1 or Mamba-2, with mamba-ssm's arguments. It updates `state` in place."""
-    with torch.no_grad():
-        rows = slice(None) if state_batch_indices is None else state_batch_indices
-        dtype = checks.working_dtype(state, x)
-        B, C = (M[:, None] if M.ndim == 2 else M for M in (B, C))
-        B, C = (M.repeat_interleave(x.shape[1] // M.shape[1], 1).to(dtype) for M in (B, C))
-        if state.ndim == 4:
-            B, C = B[:, :, None], C[:, :, None]
-        step = reference.step_sizes(dt, dt_bias, dt_softplus, dtype)[..., None]
-        new = (step * A).exp() * state[rows] + step * x[..., None] * B
-        state[rows] = new.to(state.dtype)
-        return reference.skip_and_gate((new * C).sum(-1), x, D, z)

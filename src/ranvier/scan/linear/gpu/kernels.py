@@ -303,7 +303,7 @@ def scan_kernel(
     if summaries is not None:
         begin, end = (slot + 1, end_slot) if DOWN else (first_slot, tl.minimum(slot, end_slot))
         earlier = _summary_views(summaries, row, rows) + ((), (), ())
-        state, _, unsafe = _sweep(
+        state, _no_sums, unsafe = _sweep(
             earlier, state, zero, begin, end, begin, end, origin, present, False, False, DOWN, False, PARTS, STEPS, 1
         )
     state, sums, unsafe_here = _sweep(

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ranvier.runtime import gpu
-from ranvier.runtime.strides import ceil_div
-from ranvier.scan import numbers
-from ranvier.scan.selective.gpu import kernels, projections
+from ranvier.runtime.strides import ceil_div, next_power_of_two
+from ranvier.scan import numbers, packing
+from ranvier.scan.selective.gpu import kernels, projections, serial
 from ranvier.scan.selective.problem import Gradients, Problem
 
 
@@ -21,6 +21,7 @@ class Tiles(NamedTuple):
     hint: bool = False
     unroll: int = 1
     fence: bool = False
+    warm: int = 0
 
 
 def _tiles(problem: Problem, backward: bool) -> Tiles:
@@ -61,13 +62,61 @@ def _stage(problem: Problem, tiles: Tiles, cleared: Tensor | None) -> tuple[Tens
     constants.update(SOFTPLUS=softplus, REVERSE=problem.reverse, UNIT=unit, ROWS=tiles.rows, WARPS=tiles.warps)
     constants["num_warps"], constants["num_stages"] = tiles.warps, 1
     hints = (32 // u.element_size(), 1) if u.stride(2) == 1 else (1, 32 // u.element_size())
-    constants.update(HINT_T=hints[0] if tiles.hint else 0, HINT_D=hints[1], UNROLL=tiles.unroll, FENCE=tiles.fence)
+    constants.update(
+        HINT_T=hints[0] if tiles.hint else 0, HINT_D=hints[1], UNROLL=tiles.unroll, FENCE=tiles.fence, WARM=tiles.warm
+    )
     if tiles.registers:
         constants["maxnreg"] = tiles.registers
     return staged, constants
 
 
+SERIAL: Any = None
+
+
+def _serial(problem: Problem, h0: Tensor | None, y: Tensor, final: Tensor, checkpoints: Tensor | None) -> None:
+    u, delta, A, B, C, D, z, bias = problem[:8]
+    (batch, channels, length), (_, groups, states, _) = u.shape, B.shape
+    run, warps, steps, stages, programs, regs = SERIAL
+    width = next_power_of_two(states)
+    block = 32 * warps * run // width
+    blocks = groups * ceil_div(channels // groups, block)
+    wanted = programs * 132 // (warps * blocks * problem.sequences)
+    spans = length // problem.span + 1
+    if wanted > 2:
+        spans = ceil_div(length, wanted * problem.span * (problem.sequences // batch))
+    stretch = spans * problem.span
+    slots = (
+        batch * ceil_div(max(length, 1), stretch)
+        if problem.offsets is None
+        else packing.slot_count(problem.sequences, length, stretch)
+    )
+    summaries = final.new_empty(slots * channels * (states + 1)) if slots > problem.sequences else None
+    unit = 16 if length % 16 == 0 and u.stride(2) == 1 else 1
+    for out, kept in [(None, None)] * (summaries is not None) + [(y, checkpoints)]:
+        gpu.launch(
+            serial.serial_kernel,
+            (slots * blocks,),
+            *(u, delta, z, out, A, B, C, D, bias, h0, final, kept, summaries, problem.offsets),
+            *(*_strides(u, delta, z, y, A, B, C), _stride(D), _stride(bias), *_strides(h0)),
+            *(problem.sequences, length // unit, spans, channels, groups),
+            SOFTPLUS=_lowered(numbers.softplus, problem.dtype) if problem.softplus else None,
+            REVERSE=problem.reverse,
+            STATES=states,
+            UNIT=unit,
+            SPAN=problem.span,
+            CHANNELS=block,
+            WIDTH=width,
+            STEPS=steps,
+            RUN=run,
+            STAGES=stages,
+            num_warps=warps,
+            maxnreg=regs,
+        )
+
+
 def forward(problem: Problem, h0: Tensor | None, y: Tensor, final: Tensor, checkpoints: Tensor | None) -> None:
+    if SERIAL:
+        return _serial(problem, h0, y, final, checkpoints)
     u, delta, A, B, _, D, z, bias = problem[:8]
     (_, channels, length), groups, tiles = u.shape, B.shape[1], _tiles(problem, False)
     staged, constants = _stage(problem, tiles, None)

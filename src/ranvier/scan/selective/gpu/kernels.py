@@ -143,7 +143,7 @@ def forward_kernel(
     sequences, units, channels, groups,
     SOFTPLUS: tl.constexpr, REVERSE: tl.constexpr, STATES: tl.constexpr, UNIT: tl.constexpr,
     STEPS: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, WARPS: tl.constexpr,
-    HINT_T: tl.constexpr, HINT_D: tl.constexpr, UNROLL: tl.constexpr, FENCE: tl.constexpr,
+    HINT_T: tl.constexpr, HINT_D: tl.constexpr, UNROLL: tl.constexpr, FENCE: tl.constexpr, WARM: tl.constexpr,
 ):  # fmt: skip
     DTYPE: tl.constexpr = final.dtype.element_ty
     SPAN: tl.constexpr = 32 * STEPS
@@ -183,6 +183,12 @@ def forward_kernel(
             b, c = projections.decode(ahead[2], staged.dtype.element_ty, DTYPE, REVERSE)
             then = tl.minimum(n + 1, STATES - 1)
             ahead = _fetch_state(then, rates, A_strides[1], final + row * STATES, first_lane, source, WARPS, STEPS, RUN)
+            if WARM > 0:
+                row_ahead = tl.minimum(n + WARM, STATES - 1) * (2 * SPAN)
+                line = tl.arange(0, 32 * WARPS) % (SPAN // 8) * 16
+                tl.inline_asm_elementwise(
+                    "prefetch.global.L1 [$1];", "=r,l", [source + row_ahead + line], tl.int32, False, 1
+                )
             if FENCE:
                 tl.inline_asm_elementwise("bar.warp.sync -1;", "=r", [], tl.int32, False, 1)
             states, leaving = _run(rate, dt, elapsed, drive, b, carry, lane, REVERSE)[2:]
@@ -206,7 +212,7 @@ def backward_kernel(
     A_strides, D_stride, bias_stride, dfinal_strides, sequences, units, channels, groups, copy_stride,
     SOFTPLUS: tl.constexpr, SLOPE: tl.constexpr, REVERSE: tl.constexpr, SHARED: tl.constexpr, STATES: tl.constexpr,
     UNIT: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr, ROWS: tl.constexpr, WARPS: tl.constexpr,
-    HINT_T: tl.constexpr, HINT_D: tl.constexpr, UNROLL: tl.constexpr, FENCE: tl.constexpr,
+    HINT_T: tl.constexpr, HINT_D: tl.constexpr, UNROLL: tl.constexpr, FENCE: tl.constexpr, WARM: tl.constexpr,
 ):  # fmt: skip
     """`dA`, `dD` and `dbias` have a leading axis over sequences. Unless `SHARED`, each block has a copy of `sums`."""
     DTYPE: tl.constexpr = dh0.dtype.element_ty
@@ -230,6 +236,7 @@ def backward_kernel(
         mask = present[:, None] & (t < stop)[None, :]
         slot = first_slot + piece
         place = (slot * groups + group) * (STATES * 2 * SPAN)
+        source = staged + place
         kept = checkpoints + (slot * channels + first_channel) * STATES + row * STATES
         x, sizes = _fetch(u, u_strides, batch, channel, t, mask), _fetch(delta, delta_strides, batch, channel, t, mask)
         seed = _fetch(dy, dy_strides, batch, channel, t, mask)
@@ -253,13 +260,24 @@ def backward_kernel(
         out = to_steps(tl.zeros_like(x), WARPS, REVERSE)
         ddrive, ddt = out, out
         elapsed = _total(dt)
+        drate = tl.zeros(lane.shape, DTYPE)
         for n in range(STATES):
             rate, carry = tl.reshape(ahead[0], lane.shape).to(DTYPE), tl.reshape(ahead[1], lane.shape)
             b, c = projections.decode(ahead[2], staged.dtype.element_ty, DTYPE, REVERSE)
             then, dcarry = tl.minimum(n + 1, STATES - 1), dahead
             ahead = _fetch_state(then, rates, A_strides[1], kept, first_lane, staged + place, WARPS, STEPS, RUN)
             dahead = _get(dh0 + own + then + row * STATES, last_lane, lane)
+            if dA is not None:
+                # Summed a turn late, it overlaps with other work.
+                tl.store(dA + own + n - 1 + row * STATES, _row_sums(drate), first_lane & (n > 0))
             drate = tl.zeros_like(rate)
+            earlier = drate if dA is None else _get(dA + own + n + row * STATES, first_lane, lane)
+            if WARM > 0:
+                row_ahead = tl.minimum(n + WARM, STATES - 1) * (2 * SPAN)
+                line = tl.arange(0, 32 * WARPS) % (SPAN // 8) * 16
+                tl.inline_asm_elementwise(
+                    "prefetch.global.L1 [$1];", "=r,l", [source + row_ahead + line], tl.int32, False, 1
+                )
             if FENCE:
                 tl.inline_asm_elementwise("bar.warp.sync -1;", "=r", [], tl.int32, False, 1)
             gates, gain, states = _run(rate, dt, elapsed, drive, b, carry, lane, REVERSE)[:3]
@@ -282,12 +300,12 @@ def backward_kernel(
                 db = (tl.sum(dstate * drive[k], 0),) + db
                 dc = (tl.sum(dout[k] * states[k + 1], 0),) + dc
             out, ddrive, ddt = new_out, new_ddrive, new_ddt
-            if dA is not None:
-                # One thread makes all additions to an element, so their order is fixed.
-                tl.atomic_add(dA + own + n + row * STATES, _row_sums(drate), first_lane, sem="relaxed")
+            drate += earlier
             if sums is not None:
                 target = sums + block.to(tl.int64) * copy_stride * SPAN + place + n * 2 * SPAN
                 projections.add_gradients(target, db, dc, REVERSE, SHARED)
+        if dA is not None:
+            tl.store(dA + own + STATES - 1 + row * STATES, _row_sums(drate), first_lane)
 
         # Reading these again costs less than the registers that would hold them.
         x = _read(u, u_strides, batch, channel, t, mask, DTYPE)

@@ -1,0 +1,1 @@
+"""The decoding step of Mamba-1 and Mamba-2."""
