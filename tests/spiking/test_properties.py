@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ranvier
-from ranvier.spiking import State, leaky, neuron, psp, spike_response, surrogates
+from ranvier.spiking import State, leaky, neuron, psn, psp, spike_response, surrogates
 from tests.spiking.checks import uniform
 from tests.support import TOLERANCE, assert_close
 
@@ -138,9 +138,16 @@ def filters(data, backend):
     problem.check(leaky, x=problem.sequence(), decay=problem.parameter(0.0, 1.0), **problem.optional(v0=(-1, 1)))
 
 
+def parallel(data, backend):
+    problem = Problem(data, backend)
+    steps = problem.steps = problem.pick(1, 2, 4, 7, 16, 17, 32, 33)
+    weight, bias = problem.tensor(steps, steps, low=-1, high=1) / steps**0.5, problem.tensor(steps, low=-0.3, high=0)
+    problem.check(psn, x=problem.sequence(), weight=weight, bias=bias, surrogate=problem.pick(*SURROGATES))
+
+
 @pytest.mark.backends("numba", "interpreter", "cuda")
 @pytest.mark.parametrize("draws", [5, pytest.param(150, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", [plain, recurrent, response, filters])
+@pytest.mark.parametrize("family", [plain, recurrent, response, filters, parallel])
 def test_matches_the_reference(backend, family, draws):
     @settings(
         max_examples=draws,

@@ -19,6 +19,7 @@ from ranvier.spiking.layers import (
     reset_states,
 )
 from ranvier.spiking.models import adex, izhikevich, resonate_and_fire
+from ranvier.spiking.parallel.functional import psn
 from ranvier.spiking.response.functional import leaky, psp, spike_response
 from ranvier.spiking.types import Output, State
 
@@ -29,6 +30,7 @@ __all__ = [
     "surrogates",
     "leaky",
     "psp",
+    "psn",
     "spike_response",
     "fuse",
     "FusedStep",

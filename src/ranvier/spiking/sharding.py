@@ -22,3 +22,8 @@ def response(call: Any) -> Rule:
     return Rule(
         dict.fromkeys(vars(call), step) | {name: sequence, "kernel": "", "refractory": ""}, (sequence, sequence)
     )
+
+
+def parallel(call: Any) -> Rule:
+    sequence = insert(letters(call.x.ndim - 1), call.time_dim, ".")
+    return Rule({"x": sequence, "weight": "", "bias": ""}, (sequence,))

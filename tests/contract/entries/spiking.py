@@ -72,6 +72,11 @@ def psp_inputs(batch, length):
     return {"x": torch.randn(batch, length, CHANNELS), "kernel": torch.randn(19)}
 
 
+def parallel_inputs(batch, neurons):
+    """The weights fix the length, so the suite's lengths set the number of neurons."""
+    return {"x": torch.randn(6, batch, neurons * CHANNELS), "weight": torch.randn(6, 6) / 2, "bias": -torch.rand(6)}
+
+
 def resonator_inputs(batch, length):
     return {"x": torch.randn(length, batch, CHANNELS) * 0.5, "frequency": torch.rand(CHANNELS)}
 
@@ -164,6 +169,21 @@ ENTRIES = [
         activations=["x"],
         thorough=False,
         refused=[("decay", lambda inputs: {"decay": inputs["x"]}), ("v0", lambda inputs: {"v0": inputs["v0"][:2]})],
+    ),
+    Entry(
+        name="spiking.psn",
+        call=lambda x, weight, bias: spiking.psn(x, weight, bias),
+        inputs=parallel_inputs,
+        activations=["x"],
+        size=(3, 5),
+        large_size=(37, 20),
+        huge_size=(8, 64),
+        smooth=False,
+        thorough=False,
+        refused=[
+            ("weight", lambda inputs: {"x": inputs["x"][1:]}),
+            ("bias", lambda inputs: {"bias": inputs["weight"]}),
+        ],
     ),
     Entry(
         name="spiking.fuse",

@@ -152,12 +152,25 @@ def _tiles(space: Space) -> Tiles:
     return Tiles(chunk, wide, 1, 2) if space.neurons >= 4 * MANY_NEURONS else Tiles(chunk, 1, 1, 4)
 
 
+@lru_cache(maxsize=1024)
 def layout_of(space: Space, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     """A tensor's layout, as `tiles.offsets` reads it."""
     time_stride, neuron_strides = space.strides(shape, strides)
     sizes, (merged,) = merge_axes(space.sizes, [neuron_strides])
     pairs = [number for pair in zip(merged[::-1], sizes[::-1], strict=True) for number in pair]
     return time_stride, *pairs[:-1]
+
+
+def describe_layouts(space: Space, groups: tuple[tuple[Any, ...], ...]) -> tuple[list[Any], Any]:
+    """The layouts of each group's members, and the integer type that reaches all their elements."""
+    layouts = [
+        tuple([layout_of(space, x.shape, x.stride()) if isinstance(x, Tensor) else () for x in group])
+        for group in groups
+    ]
+    reach = max(
+        [x.untyped_storage().nbytes() // x.itemsize for group in groups for x in group if isinstance(x, Tensor)]
+    )
+    return layouts, tl.int32 if max(reach, space.steps * space.neurons) < 1 << 30 else tl.int64
 
 
 def _aligned_run(space: Space, layout: tuple[int, ...], time_last: bool) -> int:

@@ -90,6 +90,11 @@ def describe(shape: Sequence[int], strides: Sequence[int], time_dim: int, long_s
 describe_cached = lru_cache(maxsize=1024)(describe)
 
 
+def space_of(x: Tensor, time_dim: int) -> Space:
+    """A fake tensor's symbolic sizes cannot be keys of the cache."""
+    return (describe_cached if type(x) is Tensor else describe)(x.shape, x.stride(), time_dim)
+
+
 def checkpoint_interval(space: Space) -> int:
     """Forward keeps the state every this many steps; backward recomputes the steps between.
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ranvier.spiking import arguments, surrogates
-from ranvier.spiking.custom import fuse, spike
+from ranvier.spiking.custom import fuse
 from ranvier.spiking.layers.base import SequenceLayer
 from ranvier.spiking.layers.constants import decay, hold, hold_membrane, hold_time_constant, membrane, scaled
+from ranvier.spiking.parallel.functional import fire_at_zero, potential, psn
 from ranvier.spiking.response.functional import psp, spike_response
 from ranvier.spiking.types import State
 
@@ -21,11 +22,6 @@ def _integrate(x: Any, v: Any, *, decay: Any, gain: Any, bias: Any, floor: Any) 
     v = decay * v + gain * x + bias
     v = v if floor is None else torch.where(v <= floor, floor, v)
     return v, v
-
-
-@fuse
-def _fire(h: Any, *, bias: Any, surrogate: Any) -> Any:
-    return spike(h + bias, 0.0, surrogate)
 
 
 class ExpLeak(SequenceLayer):
@@ -143,7 +139,7 @@ class SpikeResponse(_WholeSequence):
         self.max_spikes, self.surrogate = max_spikes, surrogate
 
     def run(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, None, dict[str, Tensor]]:
-        spikes, potential = spike_response(
+        spikes, h = spike_response(
             self.within(x, lengths),
             decay=decay(self.tau_mem, self.alpha_mem),
             refractory=self.refractory,
@@ -154,7 +150,7 @@ class SpikeResponse(_WholeSequence):
             surrogate=self.surrogate,
             time_dim=self.time_dim,
         )
-        recordings = {"v_mem": self.within(potential, lengths)} if self.record_states else {}
+        recordings = {"v_mem": self.within(h, lengths)} if self.record_states else {}
         return self.within(spikes, lengths), None, recordings
 
 
@@ -186,21 +182,12 @@ class PSN(_WholeSequence):
         steps = len(self.weight)
         if x.shape[time_dim] != steps:
             raise ValueError(f"x must have {steps} steps on axis {time_dim}, got shape {tuple(x.shape)}")
-        weight, bias = (
-            (self.weight if self.mask is None else self.weight * self.mask).to(x.dtype),
-            self.bias.to(x.dtype),
-        )
-        outer, inner = math.prod(x.shape[:time_dim]), math.prod(x.shape[time_dim + 1 :])
-        blocks = self.within(x, lengths).reshape(outer, steps, inner)
-        if inner == 1:
-            h = nn.functional.linear(blocks[..., 0], weight, bias[:, 0])
-        elif outer == 1:
-            h = torch.addmm(bias, weight, blocks[0])
-        else:
-            h = torch.baddbmm(bias, weight.expand(outer, -1, -1), blocks)
-        h = h.view(x.shape)
-        spikes, _ = _fire(h, bias=0.0, surrogate=self.surrogate, time_dim=time_dim, return_state=False)
-        return self.within(spikes, lengths), None, {"v_mem": self.within(h, lengths)} if self.record_states else {}
+        x, weight = self.within(x, lengths), self.weight if self.mask is None else self.weight * self.mask
+        spikes = psn(x, weight, self.bias.view(-1), surrogate=self.surrogate, time_dim=time_dim)
+        if not self.record_states:
+            return self.within(spikes, lengths), None, {}
+        h = potential(x, weight, self.bias.view(-1), time_dim)
+        return self.within(spikes, lengths), None, {"v_mem": self.within(h, lengths)}
 
 
 class SlidingPSN(_WholeSequence):
@@ -225,5 +212,5 @@ class SlidingPSN(_WholeSequence):
 
     def run(self, x: Tensor, lengths: Tensor | None) -> tuple[Tensor, None, dict[str, Tensor]]:
         h = psp(self.within(x, lengths), self.weight.flip(0), time_dim=self.time_dim)
-        spikes, _ = _fire(h, bias=self.bias, surrogate=self.surrogate, lengths=lengths, time_dim=self.time_dim)
+        spikes = self.within(fire_at_zero(h, self.bias, self.surrogate, self.time_dim), lengths)
         return spikes, None, {"v_mem": self.within(h + self.bias, lengths)} if self.record_states else {}

@@ -4,7 +4,6 @@ A thread keeps the sums of one chunk of steps in registers, and reads each earli
 """
 
 # mypy: disable-error-code="assignment"
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,12 +13,11 @@ from torch import Tensor
 
 from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div
-from ranvier.spiking.engine.gpu import divide, exact_floats, layout_of
+from ranvier.spiking.engine.gpu import describe_layouts, divide, exact_floats
 from ranvier.spiking.engine.space import Space
 from ranvier.spiking.engine.tiles import load_values, offsets, repeat, select
 
 _CHUNK, _WARPS = 16, 2
-_cached_layout = lru_cache(maxsize=1024)(layout_of)
 
 
 @triton.jit
@@ -160,18 +158,6 @@ def _correlate_kernel(
         tl.store(row + d, tl.sum(totals[d]))
 
 
-def _describe(space: Space, groups: tuple[tuple[Any, ...], ...]) -> tuple[list[Any], Any]:
-    """The layouts of each group's members, and the integer type that reaches all their elements."""
-    layouts = [
-        tuple([_cached_layout(space, x.shape, x.stride()) if isinstance(x, Tensor) else () for x in group])
-        for group in groups
-    ]
-    reach = max(
-        [x.untyped_storage().nbytes() // x.itemsize for group in groups for x in group if isinstance(x, Tensor)]
-    )
-    return layouts, tl.int32 if max(reach, space.steps * space.neurons) < 1 << 30 else tl.int64
-
-
 def _span(space: Space, programs: int, card: gpu.Card) -> int:
     """The steps that one program takes where time can be split: few enough to fill the card."""
     parts = ceil_div(32 * card.processors, max(programs, 1))
@@ -192,7 +178,7 @@ def convolve(
     sums: tuple[Tensor, ...],
 ) -> None:
     values = exact_floats(values, taps, taps.dtype)
-    layouts, index = _describe(space, (inputs, grads, values, outputs))
+    layouts, index = describe_layouts(space, (inputs, grads, values, outputs))
     block = 32 * _WARPS * (2 if mode == "filter" else 1)
     programs = ceil_div(space.neurons, block)
     span = _span(space, programs, gpu.card(taps)) if mode == "filter" else max(space.steps, 1)
@@ -213,7 +199,7 @@ def convolve(
 
 def correlate(space: Space, later: Tensor, earlier: Tensor, length: int, dtype: torch.dtype) -> Tensor:
     """Rows of partial sums, each with a column for every lag."""
-    (layouts,), index = _describe(space, ((later, earlier),))
+    (layouts,), index = describe_layouts(space, ((later, earlier),))
     block, lag_chunks = 64, ceil_div(length, _CHUNK)
     blocks = ceil_div(space.neurons, block)
     span = _span(space, blocks * lag_chunks, gpu.card(later))

@@ -9,14 +9,10 @@ from torch import Tensor
 from ranvier.runtime import backends, ops
 from ranvier.runtime import program as programs
 from ranvier.spiking.engine.ops import Call, _join, _sum_to
-from ranvier.spiking.engine.space import Space, describe, describe_cached
+from ranvier.spiking.engine.space import space_of
 
 # Kernels read taps a block at a time, up to this many past the last.
 _PADDING = 32
-
-
-def _space(x: Tensor, time_dim: int) -> Space:
-    return (describe_cached if type(x) is Tensor else describe)(x.shape, x.stride(), time_dim)
 
 
 def _padded(taps: Tensor) -> Tensor:
@@ -24,7 +20,7 @@ def _padded(taps: Tensor) -> Tensor:
 
 
 def _filter_result(x: Tensor, taps: Tensor, time_dim: int, *_: Any) -> Tensor:
-    return _space(x, time_dim).new_sequence(x, x.dtype)
+    return space_of(x, time_dim).new_sequence(x, x.dtype)
 
 
 @ops.register(_filter_result)
@@ -32,7 +28,7 @@ def filter_in_time(x: Tensor, taps: Tensor, time_dim: int, reverse: bool, backen
     """y[t] is the sum over k of taps[k] x[t - k], or of taps[k] x[t + k] with `reverse`."""
     y = _filter_result(x, taps, time_dim)
     backends.kernels(__package__, backend).convolve(
-        "filter", None, _space(x, time_dim), _padded(taps), len(taps), reverse, (x,), (), (), (y,), ()
+        "filter", None, space_of(x, time_dim), _padded(taps), len(taps), reverse, (x,), (), (), (y,), ()
     )
     return y
 
@@ -42,7 +38,7 @@ def correlate_in_time(later: Tensor, earlier: Tensor, taps: Tensor, time_dim: in
     """For each k of `taps`, the sum over neurons and steps of later[t] earlier[t - k]."""
     if not later.numel():
         return taps.new_zeros(taps.shape)
-    space = _space(earlier, time_dim)
+    space = space_of(earlier, time_dim)
     partial_sums = backends.kernels(__package__, backend).correlate(space, later, earlier, len(taps), taps.dtype)
     return partial_sums[:, : len(taps)].sum(0)
 
@@ -65,7 +61,7 @@ class Filter(torch.autograd.Function):
 
 
 def _forward_results(text: str, inputs: Any, tensors: Any, scalars: Any, taps: Tensor, time_dim: int, _: str) -> Any:
-    x, space = inputs[0], _space(inputs[0], time_dim)
+    x, space = inputs[0], space_of(inputs[0], time_dim)
     return [space.new_sequence(x, x.dtype), space.new_sequence(x, taps.dtype)]
 
 
@@ -82,7 +78,7 @@ def response_forward(
     """Runs a traced step with no state. Its outputs are the spikes, whose past is added to its input, and that sum."""
     outputs = _forward_results(text, inputs, tensors, scalars, taps, time_dim, backend)
     backends.kernels(__package__, backend).convolve(
-        *("forward", programs.load(text).forward, _space(inputs[0], time_dim), _padded(taps), len(taps), False),
+        *("forward", programs.load(text).forward, space_of(inputs[0], time_dim), _padded(taps), len(taps), False),
         *(tuple(inputs), (), _join(tensors, scalars), tuple(outputs), ()),
     )
     return outputs
@@ -90,7 +86,7 @@ def response_forward(
 
 def _backward_fake(text: str, inputs: Any, tensors: Any, scalars: Any, taps: Tensor, time_dim: int, *rest: Any) -> Any:
     grads = [tensors[i].new_empty(tensors[i].shape) for i in rest[1]]
-    return [_space(inputs[0], time_dim).new_sequence(taps, taps.dtype), *grads]
+    return [space_of(inputs[0], time_dim).new_sequence(taps, taps.dtype), *grads]
 
 
 @ops.register(_backward_fake)
@@ -106,7 +102,7 @@ def response_backward(
     backend: str,
 ) -> list[Tensor]:
     """The gradients of the input and the `wanted` parameters. The first of `inputs` is the forward's potential."""
-    space, values = _space(inputs[0], time_dim), _join(tensors, scalars)
+    space, values = space_of(inputs[0], time_dim), _join(tensors, scalars)
     x_grad, sums = space.new_sequence(taps, taps.dtype), tuple(space.new_state(taps, taps.dtype) for _ in wanted)
     step_back = programs.load(text).backward(tuple(range(len(grads))), (0,), tuple(wanted))
     backends.kernels(__package__, backend).convolve(
