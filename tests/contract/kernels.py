@@ -5,6 +5,7 @@ python -m tests.contract.kernels spiking.neuron --target sm_90 --dtype bfloat16 
 
 import argparse
 import ast
+import re
 from pathlib import Path
 
 import torch
@@ -40,6 +41,29 @@ def defined_kernels(folder):
     }
 
 
+def overwrites_a_busy_tile(kernel):
+    """Whether a loop loads into shared memory that an unfinished product may still be reading.
+
+    On Hopper, Triton 3.6 gives a pipelined tile one buffer too few when element-wise code reads it beside a product.
+    """
+    tiles, read, busy = {}, set(), set()
+    for line in kernel.asm.get("ttgir", "").splitlines():
+        names = re.findall(r"%\w+", line)
+        if "ttg.memdesc_index" in line:
+            tiles[names[0]] = object()
+        elif "ttg.memdesc_trans" in line:
+            tiles[names[0]] = tiles.get(names[1])
+        elif "ttg.local_load" in line:
+            read.add(tiles.get(names[1]))
+        elif "warp_group_dot " in line:
+            busy |= {tiles.get(name) for name in names[1:3]}
+        elif "pendings = 0" in line and "warp_group_dot_wait" in line:
+            busy.clear()
+        elif "copy_global_to_local" in line and (busy & read) - {None}:
+            return True
+    return False
+
+
 def faults(family, full):
     """Yields each way in which a family's kernels break the contract. One that does not compile raises."""
     uncovered = defined_kernels(PACKAGE / family)
@@ -53,6 +77,8 @@ def faults(family, full):
             kernels = compile_entry(entry, target, dtype, sizes)
             codes = [kernel.src.fn.fn.__code__ for kernel in kernels]
             uncovered -= {(Path(code.co_filename).resolve(), code.co_name) for code in codes}
+            for kernel in filter(overwrites_a_busy_tile, kernels):
+                yield f"{entry.name}: {kernel.name} loads over a tile that a product is reading"
             for card in ("sm_80", "sm_86", "sm_89") if target == "sm_80" else (target,):
                 limit = offline.TARGETS[card].shared_memory
                 # Tile rules may shrink for the smaller cards. What fits them as built for sm_80 needs no second build.
