@@ -5,7 +5,7 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 from skimage import data
 
-from ranvier.potential.prior import SHIPPED
+from ranvier.potential.prior import SHIPPED, PatchPrior
 from ranvier.recipes import denoise, train_prior
 from ranvier.recipes.files import load_tensors, save_tensors
 from tests.potential.test_prior import mean_psnr_on_unseen_photographs
@@ -66,6 +66,23 @@ def test_one_picture_saved_in_different_ways_gives_one_result(ranvier_command):
     assert all((result == results[0]).all() for result in results)
     assert ranvier_command("denoise", "twelve bits.tif", "-o", "out.tif") == 0
     assert np.abs((decoded("out.tif") - 1000.0) / 16 - results[0][..., 0]).mean() < 1
+
+
+@pytest.mark.parametrize("contrast", [1, 0.05])
+def test_the_result_does_not_depend_on_contrast(contrast):
+    clean = contrast * data.coffee()[100:260, 200:360].astype(np.float32) / 255
+    clean[0, 0] = 1  # one highlight, so that the range in use says nothing
+    sigma = 0.05 * contrast
+    noisy = clean + sigma * np.random.default_rng(0).standard_normal(clean.shape, dtype=np.float32)
+    result, level = denoise.denoise_pixels(noisy, 1.0, PatchPrior.pretrained())
+    assert level == pytest.approx(sigma, rel=0.05)
+    assert (result - clean).std() < 0.45 * sigma
+
+
+@pytest.mark.parametrize("pixels", [np.full((9, 12, 3), 77, np.uint8), BYTES[:7, :7]], ids=["flat", "one patch"])
+def test_images_with_next_to_nothing_in_them(pixels):
+    result, level = denoise.denoise_pixels(pixels, 255.0, PatchPrior.pretrained())
+    assert np.abs(result - pixels.astype(float)).max() <= 4 * 255 * level
 
 
 def test_a_palette_with_transparency_keeps_its_alpha(ranvier_command):

@@ -53,6 +53,11 @@ def deposit(sink, slot, terms):
     raise NotImplementedError
 
 
+def power_of_two(exponent):
+    """For exponents up to `LARGEST_EXPONENT`. The CPU has a quicker one for float32."""
+    return xp.exp2(exponent)
+
+
 def rate_of(width):
     """1 / width, or NaN unless the width is positive."""
     return xp.where(width > 0.0, 1.0, 0.0) / xp.where(width > 0.0, width, 0.0)
@@ -102,7 +107,7 @@ def moments(x, centre, level, rate, mixture, count):
     for k in range(count):
         mean, own_level, own_rate = component(mixture, k)
         gap, offset = compare(x, centre, rate, mean, own_rate)
-        density = xp.exp2(gap + (own_level - level))
+        density = power_of_two(gap + (own_level - level))
         total += density
         first += density * offset
         if SHARED:
@@ -173,7 +178,7 @@ def component_gradients(x, summary, g_potential, g_activation, mixture, count, s
         mean, own_level, own_rate = component(mixture, k)
         gap, offset = compare(x, centre, rate, mean, own_rate)
         # The share that the component would have at level 0, which a zero weight does not hide.
-        share = xp.exp2(xp.minimum(gap + base, LARGEST_EXPONENT))
+        share = power_of_two(xp.minimum(gap + base, LARGEST_EXPONENT))
         push = slope * offset + intercept
         if FOR_WEIGHTS:
             if SHARED:

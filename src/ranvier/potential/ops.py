@@ -118,7 +118,8 @@ class Mixture(torch.autograd.Function):
             needs[0] = False
         if not any(needs):
             return grad_x, *(None,) * 6
-        found = (_Gradients.apply if again else mixture_backward)(*inputs, g_potential, g_activation, needs, backend)
+        differentiate: Any = _Gradients.apply if again else mixture_backward
+        found = differentiate(*inputs, g_potential, g_activation, needs, backend)
         rest = [gradient if need else None for gradient, need in zip(found[1:], needs[1:], strict=True)]
         return found[0] if needs[0] else grad_x, *rest, None, None, None
 
@@ -159,7 +160,7 @@ class _Gradients(torch.autograd.Function):
             leaves = {index: cut(tensor, index).detach().to(dtype).requires_grad_() for index, tensor in given.items()}
             with torch.enable_grad():
                 results = reference.mixture_potential(*(leaves[index] for index in range(4)))
-                loss = sum((result * leaves[i]).sum() for i, result in enumerate(results, 4) if i in leaves)
+                loss = [(result * leaves[i]).sum() for i, result in enumerate(results, 4) if i in leaves]
                 first = torch.autograd.grad(loss, [leaves[index] for index in along], create_graph=True)
                 vectors = [cut(direction, index).to(dtype) for index, direction in along.items()]
                 second = torch.autograd.grad(first, [leaves[i] for i in totals], vectors, materialize_grads=True)

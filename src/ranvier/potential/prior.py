@@ -109,9 +109,8 @@ class PatchPrior(nn.Module):
 
     def mixture(self, sigma: Noise = 0.0) -> tuple[Tensor, Tensor, Tensor]:
         """The weights, means and widths of the filters' responses. A `sigma` of shape (B,) gives widths per sample."""
-        weights, mirrored = self.weights, len(self.means) - self.weights.shape[1]
-        if mirrored:
-            weights = torch.cat([weights, weights[:, :mirrored].flip(1)], 1)
+        mirrored = len(self.means) - self.weights.shape[1]
+        weights = torch.cat([self.weights, self.weights[:, :mirrored].flip(1)], 1) if mirrored else self.weights
         variance = sigma[..., None, None] ** 2 if isinstance(sigma, Tensor) else sigma**2
         lengths = self.filters.square().sum((1, 2))[:, None]
         return weights, self.means, (self.base_widths**2 + lengths * variance).sqrt()

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ranvier.potential.cpu import options, pack, tabulate, through_table
+from ranvier.potential.cpu import options, pack, tabulate
+from ranvier.potential.cpu.kernels import through_table
 from ranvier.potential.layout import arrange
 from ranvier.potential.table import CELL, extent
 from ranvier.runtime import cpu
