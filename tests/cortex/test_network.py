@@ -94,6 +94,11 @@ def test_fields_are_the_same_on_a_sheet_that_is_off_the_origin():
     assert same_bits(weights(one_projection(*moved, **options)), weights(one_projection(**options)))
 
 
+def test_a_field_far_wider_than_its_source_connects_all_of_it():
+    net, image = one_projection(radius=40, weights=lambda dx, dy, generator: torch.ones_like(dx)), torch.rand(8, 8)
+    assert largest_error(net.respond(image), image.mean().expand(8, 8)) < 1e-6
+
+
 def test_a_field_that_sums_to_zero_stays_finite(backend):
     net = small(device=backend.device, inhibitory={"rule": lambda weight, pre, post, rate: weight * 0})
     net.present(IMAGE)
@@ -233,6 +238,8 @@ def test_a_network_too_large_is_refused_with_its_size(density):
         ("rate", lambda: cortex.gcal(20, inhibitory_rate=math.inf)),
         ("no cell", lambda: one_projection(destination=cortex.Sheet(2.0, 4), reach=1)),
         ("overlap itself", lambda: one_projection(cortex.InputSheet(density=8, periodic=True), reach=4)),
+        ("sheet units", lambda: one_projection(radius=1000)),
+        ("far too short", lambda: small(tsettle=0, inhibitory={"delay": 1e-6})),
         ("radius and reach", lambda: one_projection()),
         ("delay", lambda: one_projection(reach=1, delay=0)),
         ("cannot fuse", lambda: one_projection(reach=1, rule=lambda weight, *_: weight.sum())),

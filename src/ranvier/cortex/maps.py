@@ -153,7 +153,8 @@ def _peak(spectrum: NDArray[np.float64]) -> float:
         return height * np.exp(-((k - centre) ** 2) / (2 * width**2)) + np.polyval(parabola[::-1], k)
 
     highest = 1.0 + float(spectrum[1:].argmax())
-    guess = (0.35, highest, 1.3, 0.15, -0.003, 0.0)
+    # The paper starts from 3.8 cycles, which is lost on a map with many more.
+    guess = (0.35, 3.8 if highest <= 6 else highest, 1.3, 0.15, -0.003, 0.0)
     if len(spectrum) <= len(guess):
         return highest
     try:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from ranvier.cortex.engine.layout import LANES, Layout, estimate_entries, tile_counts
+from ranvier.cortex.engine.layout import LANES, LONGEST_REACH, Layout, estimate_entries, tile_counts
 from ranvier.cortex.fusion import fused
 from ranvier.cortex.geometry import Grid, disk
 from ranvier.cortex.part import Part, check_count, check_number, check_positive
@@ -146,6 +146,8 @@ class BaseProjection(Part):
         self, source: Grid, destination: Grid, centres: tuple[NDArray[np.int64], NDArray[np.int64]], reach: int
     ) -> Layout:
         side = 2 * reach + 1
+        if reach > LONGEST_REACH:
+            raise ValueError(f"a field may reach {LONGEST_REACH} cells, got {reach}; is its radius in sheet units?")
         if source.periodic and side > min(source.shape):
             raise ValueError(f"a field {side} cells wide would overlap itself on a periodic sheet of {source.shape}")
         if isinstance(self._shape, str):

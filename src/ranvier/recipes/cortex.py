@@ -24,6 +24,7 @@ from ranvier.recipes.console import progress, say
 from ranvier.recipes.cortex_picture import draw
 from ranvier.recipes.devices import World, describe, joined_world, synchronize
 from ranvier.recipes.files import atomic_path, load_tensors, output_folder, save_tensors
+from ranvier.runtime import checks
 
 KIND, VERSION = "a cortical network", 1
 MEASURE_EVERY = 1000
@@ -60,7 +61,7 @@ class Settings:
         preset = cortex.lissom if self.model == "lissom" else cortex.gcal
         try:
             return preset(self.density, self.area, seed=self.seed + stream, **options)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             raise InputError(str(error)) from error
 
     def analysed_side(self, network: cortex.Network) -> int:
@@ -218,6 +219,7 @@ def _settings(given: Mapping[str, Any], folder: Path | None) -> Settings:
         if record["version"] > VERSION:
             raise InputError(f"{path} has format version {record['version']}, but this release reads up to {VERSION}")
         earlier = Settings(**record["settings"])
+        checks.one_of("model", earlier.model, [*VARIANTS, "lissom"])
     for key, value in given.items():
         before = getattr(earlier, key)
         if value != before if key in earlier.fixed() else value < before:

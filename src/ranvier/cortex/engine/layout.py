@@ -27,6 +27,7 @@ RUN = 8
 ROW, COL, FIRST_ENTRY, ENTRIES, FIRST_WEIGHT, FIRST_RUN, RUNS, SOURCE_ROWS, SOURCE_COLS, TILE_COLUMNS = range(10)
 #: An offset is stored as `(row + BIAS) << 16 | (col + BIAS)`.
 BIAS = 1 << 14
+LONGEST_REACH = 2048
 MOST_ENTRIES = 2**31 - 1
 MOST_TEMPLATE_ENTRIES = 2**27
 
@@ -98,10 +99,13 @@ class Layout(nn.Module):
 
         tiles = np.zeros((len(rows), TILE_COLUMNS), np.int64)
         tiles[:, ROW], tiles[:, COL], tiles[:, [SOURCE_ROWS, SOURCE_COLS]] = rows[:, 0], cols[:, 0], source.shape
+        field = np.array(np.nonzero(mask)) - self.reach
+        for axis, centre in enumerate(() if source.periodic else centres):
+            field = field[:, (field[axis] >= -centre.max()) & (field[axis] < source.shape[axis] - centre.min())]
         templates, all_runs = [], []
         entries_before = runs_before = 0
         for kind, shape in enumerate(shapes):
-            template = _template(shape, mask)
+            template = _template(shape, field)
             runs = _runs(template, entries_before)
             own = np.flatnonzero(kinds.ravel() == kind)
             on_sheet = np.stack([-rows[own, 0], source.rows - rows[own, 0]])
@@ -188,11 +192,11 @@ class Layout(nn.Module):
         return (offsets >> 16) - BIAS, (offsets & 0xFFFF) - BIAS, self.lanes[entry, None] & bits != 0
 
 
-def _template(shape: NDArray[np.int64], mask: NDArray[np.bool_]) -> NDArray[np.int64]:
+def _template(shape: NDArray[np.int64], field: NDArray[np.int64]) -> NDArray[np.int64]:
     """Row, column and lane bits of each cell in the union of a tile's fields, row by row."""
     centres, (left, right) = shape[:-2].reshape(2, LANES), shape[-2:]
     lanes = np.flatnonzero(centres[0] != _ABSENT)
-    down, across = np.array(np.nonzero(mask)) - len(mask) // 2
+    down, across = field
     cells = _pack(centres[0, lanes, None] + down, centres[1, lanes, None] + across)
     unique, where = np.unique(cells.ravel(), return_inverse=True)
     bits = np.bincount(where, np.repeat(1 << lanes, len(down))).astype(np.int64)

@@ -225,7 +225,7 @@ def check_settings(
         except (TypeError, ValueError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from None
     longest = max((projection.delay for projection in projections.values()), default=0)
-    if longest > 1000 * period:
-        raise ValueError(f"a delay may be at most 1000 periods, got {longest} with a period of {period}")
+    if longest > 100 * period:
+        raise ValueError(f"a delay may be at most 100 periods, got {longest} with a period of {period}")
     for _ in range(_LOOK_AHEAD + int(longest / period)):
         state = Timeline(sheets, projections, period, state).after

@@ -15,7 +15,7 @@ from ranvier.cortex.sheets import BaseSheet, InputSheet, SettlingSheet, Sheet
 
 #: Ticks to a unit of time. It is a multiple of 10,000 and of every whole number to 16, so usual delays are exact.
 TICKS = 720_720_000
-MOST_STEPS = 100_000
+MOST_STEPS, MOST_MESSAGES = 20_000, 2_000
 
 
 @dataclass
@@ -138,8 +138,11 @@ class Timeline:
         while due := [message for message in self._queue if self._is_due(message)]:
             time = min(message.arrival for message in due)
             self._tick(time, [message for message in due if message.arrival == time])
-            if len(self.events) > MOST_STEPS:
-                raise ValueError(f"a presentation takes over {MOST_STEPS} steps; lengthen the delays")
+            if len(self.events) > MOST_STEPS or len(self._queue) > MOST_MESSAGES:
+                raise ValueError(
+                    f"a presentation may take {MOST_STEPS} steps, with {MOST_MESSAGES} activities on their way; "
+                    "some delay is far too short for the others or for the period"
+                )
         for name, state in self._states.items():
             for projection in state.held:
                 self._keep(projection)
