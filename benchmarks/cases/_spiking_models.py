@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import ranvier
-from benchmarks.case import DTYPE_NAMES, Call, Case, Recorded, Window, compiled, direct
+from benchmarks.case import DTYPE_NAMES, Call, Case, Recorded, Window, compiled, direct, draw_size
 from ranvier import spiking
 
 DECAY, ADAPT_DECAY = 0.9, 0.97
@@ -19,7 +19,7 @@ TAU, TAU_ADAPT = (-1 / math.log(decay) for decay in (DECAY, ADAPT_DECAY))
 ATAN = spiking.surrogates.atan(2.0)
 MEGA = 2**20
 # Our targets for plain LIF on an H100, and spikingjelly's FlexSN there (forward + backward).
-LIF_TARGETS = {(4, 16, MEGA): (0.20, 0.50), (32, 1, MEGA): (0.105, 0.26), (500, 32, 1024): (0.065, 0.25)}
+LIF_TARGETS = {(4, 16, MEGA): (0.20, 0.50), (32, 1, MEGA): (0.105, 0.26)}
 FLEXSN = {(4, 16, MEGA): 1.69, (32, 1, MEGA): 1.58}
 
 
@@ -47,7 +47,7 @@ def _within(factor, shape):
 
 
 def _sinabs(layer, x, *wrt):
-    layer.to(x.device).requires_grad_(False)
+    layer.to(x.device, x.dtype).requires_grad_(False)
     for weight in wrt:
         weight.requires_grad_()
 
@@ -68,7 +68,7 @@ def _jelly(node, x):
     return Call(run, wrt=[x, *node.to(x.device).parameters()])
 
 
-def adaptive(device, shape):
+def adaptive(device, shape, **options):
     def function(x):
         return spiking.neuron(x, decay=DECAY, adapt_decay=ADAPT_DECAY, adapt_gain=1.8, return_state=False).spikes
 
@@ -81,7 +81,7 @@ def adaptive(device, shape):
 
         return _sinabs(ALIF(TAU, TAU_ADAPT, norm_input=False), x)
 
-    return _case("ALIF", device, shape, function, {"sinabs": sinabs}, layer, target=_within(1.5, shape))
+    return _case("ALIF", device, shape, function, {"sinabs": sinabs}, layer, target=_within(1.5, shape), **options)
 
 
 def _fire(u):
@@ -90,7 +90,7 @@ def _fire(u):
     return (u >= 1).to(u.dtype) + (smooth - smooth.detach())
 
 
-def exponential_reset(device, shape):
+def exponential_reset(device, shape, **options):
     def function(x):
         return spiking.spike_response(x, decay=DECAY, max_spikes=1, surrogate=ATAN)[0]
 
@@ -107,7 +107,9 @@ def exponential_reset(device, shape):
         return torch.stack(spikes)
 
     peers = {"PyTorch loop": direct(loop)}
-    return _case("Spike response", device, shape, function, peers, layer, scale=2.5, target=_within(1.5, shape))
+    return _case(
+        "Spike response", device, shape, function, peers, layer, scale=2.5, target=_within(1.5, shape), **options
+    )
 
 
 def any_response(device, shape, taps):
@@ -154,7 +156,7 @@ def filtering(device, shape, taps):
     return _case(f"PSP of {taps} taps", device, shape, function, peers, extra=lambda: {"kernel": torch.rand(taps)})
 
 
-def integrator(device, shape):
+def integrator(device, shape, **options):
     def layer(x):
         return functools.partial(spiking.ExpLeak(TAU, train_taus=False, time_dim=0), x)
 
@@ -163,7 +165,7 @@ def integrator(device, shape):
 
         return _sinabs(ExpLeak(TAU), x)
 
-    return _case("Leaky", device, shape, lambda x: spiking.leaky(x, DECAY), {"sinabs": sinabs}, layer)
+    return _case("Leaky", device, shape, lambda x: spiking.leaky(x, DECAY), {"sinabs": sinabs}, layer, **options)
 
 
 @spiking.fuse
@@ -173,7 +175,7 @@ def _lif_step(x, v):
     return s, h - s
 
 
-def own_step(device, shape):
+def own_step(device, shape, **options):
     def flexsn(x):
         from spikingjelly.activation_based import neuron, surrogate
 
@@ -184,6 +186,11 @@ def own_step(device, shape):
 
         return _jelly(neuron.FlexSN(core, 1), x)
 
+    def lif_node(x):
+        from spikingjelly.activation_based import neuron, surrogate
+
+        return _jelly(neuron.LIFNode(1 / (1 - DECAY), False, 1.0, None, surrogate.ATan(2.0), step_mode="m"), x)
+
     def layer(x):
         return functools.partial(spiking.StepLayer(_lif_step, time_dim=0), x)
 
@@ -191,14 +198,24 @@ def own_step(device, shape):
         return _lif_step(x, return_state=False)[0]
 
     recorded = {"spikingjelly FlexSN": Recorded((None, FLEXSN[shape]))} if shape in FLEXSN else {}
-    # FlexSN unrolls every step, and takes minutes to compile a long sequence for a GPU.
-    peers = {"spikingjelly FlexSN": flexsn} if device == "cpu" or recorded else {}
+    # On a GPU FlexSN unrolls every step, so only a short sequence compiles in a useful time.
+    peers = {"spikingjelly FlexSN": flexsn} if device == "cpu" or shape[0] <= 4 else {}
+    if not peers and not recorded:
+        peers = {"spikingjelly LIFNode": lif_node}
     return _case(
-        "LIF as a step function", device, shape, function, peers, layer, recorded=recorded, target=_within(1.3, shape)
+        "LIF as a step function",
+        device,
+        shape,
+        function,
+        peers,
+        layer,
+        recorded=recorded,
+        target=_within(1.3, shape),
+        **options,
     )
 
 
-def izhikevich(device, shape):
+def izhikevich(device, shape, **options):
     def spikingjelly(x):
         from spikingjelly.activation_based import neuron
 
@@ -207,7 +224,7 @@ def izhikevich(device, shape):
     def function(x):
         return spiking.izhikevich(x, return_state=False)[0]
 
-    return _case("Izhikevich", device, shape, function, {"spikingjelly": spikingjelly}, scale=60.0)
+    return _case("Izhikevich", device, shape, function, {"spikingjelly": spikingjelly}, scale=60.0, **options)
 
 
 def parallel(device, shape):
@@ -269,7 +286,7 @@ def recurrent(device, shape, dtype=torch.float32, **options):
     def snntorch(x, weight):
         import snntorch
 
-        lif = snntorch.RLeaky(DECAY, linear_features=neurons).to(x.device)
+        lif = snntorch.RLeaky(DECAY, linear_features=neurons).to(x.device, dtype)
         lif.recurrent = linear(weight)
 
         def run():
@@ -281,20 +298,35 @@ def recurrent(device, shape, dtype=torch.float32, **options):
 
         return Call(run, wrt=[x, lif.recurrent.weight], graph=False)
 
-    peers = {"sinabs": sinabs, "snntorch": snntorch}
+    # sinabs' backward is quadratic in the steps: on a CPU, a long sequence takes it many seconds.
+    peers = {"snntorch": snntorch} | ({"sinabs": sinabs} if device == "cuda" or shape[0] <= 100 else {})
     options = {"check_on": Window(2, {"x": 1}, 1), "target_ratio": 10 if device == "cuda" else 3} | options
     return _case("Recurrent LIF", device, shape, function, peers, layer, extra, dtype=dtype, **options)
 
 
 def cases(device):
-    long = (500, 32, 1024) if device == "cuda" else (500, 16, 256)
-    wide = [(32, 1, MEGA), (4, 16, MEGA)] if device == "cuda" else [(32, 64, 1024)]
+    long, wide = ((500, 32, 1024), (32, 1, MEGA)) if device == "cuda" else ((500, 16, 256), (32, 64, 1024))
     yield recurrent(device, (500, 128, 256), headline="Recurrent LIF")
-    for shape in ((100, 32, 128), (101, 7, 1001), *([(50, 2048, 256), (100, 128, 2048)] if device == "cuda" else [])):
-        yield recurrent(device, shape)
-    for shape in (*wide, long):
-        yield from (make(device, shape) for make in (adaptive, exponential_reset, own_step))
+    yield recurrent(device, (100, 64, 1001), target_ratio=None)
+    yield from (make(device, wide) for make in (adaptive, exponential_reset, own_step, izhikevich))
     yield from (make(device, long, 32) for make in (any_response, filtering))
-    yield filtering(device, wide[0], 8)
-    yield from (integrator(device, long), izhikevich(device, wide[0]))
-    yield from (parallel(device, shape) for shape in wide)
+    yield integrator(device, long)
+    if device == "cuda":
+        yield own_step(device, (4, 16, MEGA))
+    yield parallel(device, (4, 16, MEGA) if device == "cuda" else wide)
+
+
+def draw(rng, device, shape, dtype):
+    """One of the operations above, near `shape`."""
+    steps, batch, neurons = shape
+    make = rng.choice([adaptive, exponential_reset, own_step, izhikevich, integrator, recurrent, parallel, "taps"])
+    if make is parallel:
+        few = draw_size(rng, 2, 64)
+        return parallel(device, (few, batch, max(1, steps * neurons // few)))
+    if make is recurrent:
+        return recurrent(device, (min(steps, 256), batch, draw_size(rng, 16, 1024)), dtype, target_ratio=None)
+    if make is izhikevich:  # over long runs its gradient magnifies float32 rounding past the tolerance
+        shape = (min(steps, 64), batch, neurons)
+    if make == "taps":
+        return rng.choice([any_response, filtering])(device, shape, draw_size(rng, 2, 64))
+    return make(device, shape, dtype=dtype)

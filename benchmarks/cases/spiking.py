@@ -174,15 +174,9 @@ def _gpu_cases():
         problem = Lif("cuda", steps, 1, neurons, dtype, trainable=True)
         yield problem.case(target=tuple(round(TRAINING_COST * time, 3) for time in target))
     for problem in (
-        Lif("cuda", 32, 128, 8192, trainable=True),
         Lif("cuda", 31, 101, 10007),
-        Lif("cuda", 32, 128, 8192, time_dim=1),
         Lif("cuda", 500, 64, 512, time_dim=1),
         Lif("cuda", 500, 64, 512, time_dim=2),
-        Lif("cuda", 32, 128, 8192, BF16, time_dim=2),
-        Lif("cuda", 4001, 7, 293, torch.float16),
-        Lif("cuda", 32, 128, 8192, reset="value"),
-        Lif("cuda", 25, 64, 128),
     ):
         yield problem.case()
 
@@ -211,12 +205,15 @@ def cases(device):
 def draw(rng, device):
     steps, batch = draw_size(rng, 1, 1024), draw_size(rng, 1, 128)
     elements = draw_size(rng, 2**14, 2**26 if device == "cuda" else 2**22)
+    channels, dtype = max(1, elements // (steps * batch)), rng.choice([FP32, FP32, BF16, torch.float16])
+    if rng.random() < 0.5:
+        return _spiking_models.draw(rng, device, (steps, batch, channels), dtype)
     return Lif(
         device,
         steps,
         batch,
-        channels=max(1, elements // (steps * batch)),
-        dtype=rng.choice([FP32, FP32, BF16, torch.float16]),
+        channels,
+        dtype,
         time_dim=rng.choice([0, 0, 1, 2]),
         trainable=rng.random() < 0.3,
         reset=rng.choice(["subtract", "value"]),
