@@ -83,6 +83,7 @@ class Case:
         target_ratio: The speed-up to reach over the best peer, or over each named peer.
         traffic: The bytes that must move; by default each input, output and gradient counts once a pass.
         flops: The matrix-product operations that must be done, in the first input's dtype.
+        bound: An easier problem, such as attention with no bias, whose time is the ceiling in place of those two.
         grown: Makes the case with this many times the work, for `python -m benchmarks scaling`.
         startup: Whether `python -m benchmarks startup` times this case's first call.
         headline: The case's short label in the README's chart, if it belongs there.
@@ -102,6 +103,7 @@ class Case:
     target_ratio: float | Mapping[str, float] | None = None
     traffic: Pair | None = None
     flops: Pair | None = None
+    bound: Setup | None = None
     grown: Callable[[int], "Case"] | None = None
     startup: bool = False
     headline: str | None = None

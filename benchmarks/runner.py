@@ -84,7 +84,7 @@ class Runner:
         if self.settings.device == "auto":
             self.settings = replace(self.settings, device=workers[0].default_device.result())
         queue = deque(self._jobs(workers[0], families, pattern))
-        waiting: list[tuple[Worker, Job, Row]] = []
+        waiting: list[tuple[Worker, Job, Row | None]] = []
 
         def serve(worker: Worker) -> None:
             while time.monotonic() < deadline:
@@ -94,19 +94,20 @@ class Runner:
                     return
                 if self.settings.suite == "startup":
                     self._save(job, self._guard(worker, job, self._startup, job))
-                elif (row := self._guard(worker, job, worker, "check", self.settings, *job)) is None:
                     continue
-                elif self.check_only:
-                    self._show(job, row)
-                elif self.warm_first:
+                row = self._check(worker, job)
+                if self.warm_first and not self.check_only:
                     waiting.append((worker, job, row))
+                elif row is not None and self.check_only:
+                    self._show(job, row)
                 else:
                     self._measure(worker, job, row)
 
         with ThreadPoolExecutor(len(workers)) as threads:
             list(threads.map(serve, workers))
-            for item in waiting:
-                self._measure(*item)
+            for worker, job, row in waiting:
+                crowded_out = row is None or "OutOfMemoryError" in str(row)
+                self._measure(worker, job, self._check(worker, job) if crowded_out else row)
             list(threads.map(Worker.close, workers))
         if queue:
             print(f"Out of time, with {len(queue)} cases not run.")
@@ -118,8 +119,12 @@ class Runner:
         jobs = [[(family, n) for n in names if re.search(pattern, n)] for family, names in self._listed.items()]
         return [job for turn in zip_longest(*jobs) for job in turn if job]
 
-    def _measure(self, worker: Worker, job: Job, row: Row) -> None:
-        self._save(job, self._guard(worker, job, worker, "measure", self.settings, *job, row))
+    def _check(self, worker: Worker, job: Job) -> Row | None:
+        return self._guard(worker, job, worker, "check", self.settings, *job)
+
+    def _measure(self, worker: Worker, job: Job, row: Row | None) -> None:
+        if row is not None:
+            self._save(job, self._guard(worker, job, worker, "measure", self.settings, *job, row))
 
     def _startup(self, job: Job) -> Row:
         with tempfile.TemporaryDirectory() as folder:

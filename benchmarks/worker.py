@@ -70,6 +70,8 @@ def check(settings: Settings, family: str, name: str) -> Row:
         return row | {"ours": {key: _attempt(verify, case.ours[key]) for key in interfaces[:1]}, "peers": {}}
     row["ours"] = {key: _attempt(verify, case.ours[key]) for key in interfaces}
     row["peers"] = {key: _attempt(warm, case.peers[key], peer=True) for key in _matching(case.peers, settings.peer)}
+    if case.bound is not None and row["peers"]:
+        row["bound"] = _attempt(warm, case.bound, peer=True)
     row["recorded"] = {
         key: dataclasses.asdict(peer) for key, peer in case.recorded.items() if peer.card in row["machine"]["name"]
     }
@@ -86,12 +88,13 @@ def measure(settings: Settings, family: str, name: str, row: Row) -> Row:
                 result |= _attempt(_time, setups[key], case, inputs, settings)
     for key in [key for key, result in row["ours"].items() if result["status"] == "ok"][:1]:
         row["ceiling"] = _ceiling(case, Passes(case.ours[key], inputs), inputs, settings.device)
+        if case.bound is not None and row.get("bound", {}).get("status") == "ok":
+            bound = row["bound"] = _attempt(_time, case.bound, case, inputs, settings)
+            row["ceiling"] = bound.get("gpu" if any(bound.get("gpu", ())) else "eager", row["ceiling"])
         if settings.suite == "scaling" and case.grown is not None:
             del inputs
             grown = case.grown(GROWTH)
             row["grown"] = _attempt(_time, grown.ours[key], grown, make_inputs(grown), settings) | {"name": grown.name}
-    if settings.device == "cuda":
-        torch.cuda.empty_cache()
     return row
 
 
@@ -106,8 +109,10 @@ def first_call(settings: Settings, family: str, name: str) -> Row:
 
 
 def usable(device: str) -> bool:
-    """False after a fault that spoils the device's context for the rest of this process."""
+    """Gives spare memory back to the other workers. False after a fault that has spoiled the device's context."""
     try:
+        if device == "cuda":
+            torch.cuda.empty_cache()
         torch.randn(1, device=device).item()
     except RuntimeError:
         return False

@@ -44,11 +44,12 @@ def test_the_check_finds_wrong_gradients_and_nans(check_on):
 
 def test_a_case_is_checked_timed_merged_and_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("RANVIER_BENCH_LOCK", str(tmp_path / "lock"))
-    case = toy(recorded={"elsewhere": Recorded((1e-9, 1e-9), card="another card")})
+    case = toy(recorded={"elsewhere": Recorded((1e-9, 1e-9), card="another card")}, bound=direct(scaled_sine))
     monkeypatch.setattr(worker, "_cases", lambda *_: {"toy": case})
     for peer in ("", "none"):
         settings = Settings(peer=peer, effort=0.01)
         row = worker.measure(settings, "toys", "toy", worker.check(settings, "toys", "toy"))
+        assert (row["ceiling"] == row.get("bound", {}).get("eager")) == (peer == "")
         results.save(tmp_path, "run", "toys", {"toy": row, "renamed": row}, ["toy"])
 
     [(_, _, content)] = results.load(tmp_path)
