@@ -176,6 +176,9 @@ def chunked_scan(
     backend = backends.choose(values)
     if backend == "reference" or 0 in values.shape[2:] or 0 in keys.shape[2:]:
         return reference.run(operands, options, labels, cu_seqlens)
+    if not queries.dtype == keys.dtype == values.dtype and values.dtype.itemsize == 2 and torch.is_autocast_enabled():
+        # Norms and rotations leave queries and keys in float32 there, which would take every product with them.
+        operands = operands._replace(queries=queries.to(values.dtype), keys=keys.to(values.dtype))
     groups, heads = keys.shape[2], values.shape[2]
     if operands.keyed and groups != heads:
         queries, keys = (x[:, :, :, None].expand(-1, -1, -1, heads // groups, -1).flatten(2, 3) for x in operands[:2])

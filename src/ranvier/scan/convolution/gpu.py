@@ -12,7 +12,6 @@ from ranvier.runtime.strides import ceil_div
 from ranvier.scan import numbers
 from ranvier.scan.arguments import strided
 
-STEPS, CHANNELS, WARPS = 32, 64, 2
 _silu, _silu_slope = gpu.lower(numbers.silu), gpu.lower(numbers.silu_slope)
 
 
@@ -100,13 +99,14 @@ def convolve(
     With `sums`, returns shares (any, width + 1, d) of the gradients of the taps and the bias.
     """
     (batch, length, channels), width = x.shape, weight.shape[1]
-    blocks = batch * ceil_div(length, STEPS)
+    steps, lanes, warps = (128, 16, 2) if x.stride(1) == 1 else (16, 64, 1)
+    blocks = batch * ceil_div(length, steps)
     shares = x.new_empty((blocks, width + 1, channels), dtype=dtype) if sums else None
     gpu.launch(
         _convolve_kernel,
-        (blocks * ceil_div(channels, CHANNELS),),
+        (blocks * ceil_div(channels, lanes),),
         *(*map(strided, (x, weight, bias)), labels, malformed, strided(grad), strided(outputs), shares, length),
         **{"D": channels, "WIDTH": width, "SILU": silu, "DIRECTION": -1 if reverse else 1},
-        **{"REAL": gpu.DTYPES[dtype], "STEPS": STEPS, "CHANNELS": CHANNELS, "num_warps": WARPS},
+        **{"REAL": gpu.DTYPES[dtype], "STEPS": steps, "CHANNELS": lanes, "num_warps": warps},
     )
     return shares

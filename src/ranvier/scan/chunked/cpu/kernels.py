@@ -19,7 +19,7 @@ from ranvier.scan.chunked.cpu.blocks import (
     view,
 )
 
-STEPS = 64
+STEPS = 32
 # The blocks in scratch memory, each of STEPS + 1 rows. Two states follow them.
 KEY_BLOCKS = ("query", "key", "decay", "key_sums")
 CHANNEL_BLOCKS = ("value", "written", "grad", "sums")

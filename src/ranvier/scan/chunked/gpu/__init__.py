@@ -156,10 +156,8 @@ def backward(
         plan.keys(queries, keys, log_gates, values, incoming, *through_states, strided(by_step), offsets, options.scale)
         return
 
-    pair_terms, state_terms = (
-        pairs.new_empty(shape, dtype=plan.real) if wants_terms else None
-        for shape in (plan.pair_terms, plan.state_terms)
-    )
+    pair_terms = tables.new_empty(plan.pair_terms) if wants_terms else None
+    state_terms = tables.new_empty(plan.state_terms, dtype=plan.real) if wants_terms else None
     shared = (queries, keys, values, incoming, tables, pairs.new_empty(plan.pair_grads))
     plan.pairs(*shared, pair_terms, offsets, options.scale)
     plan.keys(*shared, *through_states, state_terms, offsets, options.scale)

@@ -163,7 +163,7 @@ def gradient_kernel(
     TILE_H: tl.constexpr,
 ):
     """The gradient of the log gates or step sizes, and a span's share of those of the rate, the bias and the skip."""
-    real: tl.constexpr = pair_terms.dtype.element_ty
+    real: tl.constexpr = state_terms.dtype.element_ty
     tiles_h: tl.constexpr = (H + TILE_H - 1) // TILE_H
     slot, heads = tl.program_id(0) // tiles_h, (tl.program_id(0) % tiles_h * TILE_H + tl.arange(0, TILE_H))[:, None]
     batch, start, left, place = tiles.locate_run(slot, offsets, sequences, length, SPAN)
@@ -175,6 +175,7 @@ def gradient_kernel(
     steps, index = tl.arange(0, SPAN)[None, :], slot.to(tl.int64) * H + heads
     used, inside = (heads < H) & (left > 0), (heads < H) & (steps < left)
 
+    step = step.to(pair_terms.dtype.element_ty)
     taken, skipped, given = tl.zeros_like(step), tl.zeros_like(step), tl.zeros_like(step)
     for share in range(PAIR_SHARES):
         # The blocks: the first chunk with itself, the second with itself, and the second with the first.

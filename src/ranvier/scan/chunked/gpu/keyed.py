@@ -66,7 +66,6 @@ def prepare_kernel(
     PRECISION: tl.constexpr,
     INDEX: tl.constexpr,
     TILE_N: tl.constexpr,
-    ONLY: tl.constexpr = False,
 ):
     """For a chunk and a head: what each step gives to each later one, and the queries and keys that meet the state."""
     operand: tl.constexpr = pairs.dtype.element_ty
@@ -85,7 +84,7 @@ def prepare_kernel(
         key = tiles.load(keys, batch, start, head, rows, columns, left, N).to(operand)
         log_gate, whole, centred, is_mild = _survey(log_gate, operand, PRECISION)
         tl.store(decays + tl.program_id(0).to(tl.int64) * N + columns, tl.exp2(whole), columns < N)
-        if ONLY or is_mild:
+        if is_mild:
             later, earlier = query.to(real) * tl.exp2(centred), key.to(real) * tl.exp2(-centred)
             root = tl.exp2(0.5 * whole)[None, :]
             reader, writer = (later * (root * factor)).to(operand), (earlier * root).to(operand)
@@ -171,7 +170,6 @@ def gradient_kernel(
     TILE_D: tl.constexpr,
     TILE_N: tl.constexpr,
     STAGES: tl.constexpr,
-    ONLY: tl.constexpr = False,
 ):
     """For a chunk, a head and a tile of keys: the gradients of queries, keys and gates."""
     operand: tl.constexpr = states.dtype.element_ty
@@ -207,7 +205,7 @@ def gradient_kernel(
     key = tiles.load(keys, batch, start, head, steps, columns, left, N).to(operand)
     log_gate, whole, centred, is_mild = _survey(log_gate, operand, PRECISION)
     query_grad *= factor
-    if ONLY or is_mild:
+    if is_mild:
         query_grad, key_grad, gate_grad = _mild_grads(
             query, key, matches, query_grad, key_grad, whole, centred, PRECISION
         )

@@ -47,13 +47,19 @@ class Plan:
         (batch, length, heads, channels), (_, _, groups, keys) = values_shape, keys_shape
         self.real = torch.promote_types(dtype, torch.float32)
         half, roomy = dtype.itemsize == 2, card.shared_memory > 160_000
-        if dtype == torch.float32 and precision == "ieee" and card.vendor == "cuda" and card.capability >= 80:
-            # Three products on tensor cores keep float32's digits.
-            precision = TUNE.get("precision", "tf32x3")
+        if (
+            dtype == torch.float32
+            and precision == "ieee"
+            and card.vendor == "cuda"
+            and card.capability >= 80
+            and not gpu.INTERPRETED
+        ):
+            # Six products on tensor cores keep float32's digits.
+            precision = TUNE.get("precision", "bf16x6")
         index = tl.int64 if far else tl.int32
         place = {"sequences": packed or batch, "length": length, "H": heads}
         shared = place | {"N": keys, "PRECISION": precision, "INDEX": index}
-        tile_d, tile_n = _tile(channels, 64 if half else 32), _tile(keys, 64 if half else 32)
+        tile_d, tile_n = _tile(channels, 64 if dtype.itemsize < 8 else 32), _tile(keys, 64 if half else 32)
         tile_d, tile_n = TUNE.get("tiles", (tile_d, tile_n))
         tiles_d, tiles_n = ceil_div(channels, tile_d), ceil_div(keys, tile_n)
         stages = 3 if half and roomy else 2 if half and card.vendor == "cuda" else 1
@@ -63,13 +69,23 @@ class Plan:
         pieces = slot_count(batch, length, packed, piece * CHUNK)
         self.is_split = piece * CHUNK < length
         self.summaries = (pieces, heads, channels, ceil_div(keys, 16) * 16)
-        sweeps = tiled | {"G": groups, "KEYED": is_keyed, "OPERAND": gpu.DTYPES[dtype], "piece": piece}
+        sweeps = tiled | {
+            "G": groups,
+            "KEYED": is_keyed,
+            "OPERAND": gpu.DTYPES[dtype],
+            "piece": piece,
+            "PREFETCH": False,
+        }
         programs = pieces * heads * tiles_d
         # With too few programs for two to a processor, shared memory is better spent on loading further ahead.
         alone = programs <= card.processors and card.shared_memory > 200_000 and half and keys <= 128
         ahead = 3 if alone else min(stages, 2) if roomy or keys <= 128 else 1
-        outputs = sweeps | {"TILE_N": _tile(keys, 256), "STAGES": ahead, "FLIP": True} | TUNE.get("outputs", {})
-        sweeps |= {"FLIP": False} | TUNE.get("states", {})
+        outputs = (
+            sweeps
+            | {"TILE_N": _tile(keys, 256), "STAGES": ahead, "PREFETCH": card.vendor == "cuda" and not gpu.INTERPRETED}
+            | TUNE.get("outputs", {})
+        )
+        sweeps |= TUNE.get("states", {})
         self.summarise, self.sweep = (
             [gpu.Launch(sweep.sweep_kernel, (count,), **fixed, REVERSE=way, SUMMARISE=first) for way in (False, True)]
             for count, fixed, first in ((programs * tiles_n, sweeps, True), (programs, outputs, False))

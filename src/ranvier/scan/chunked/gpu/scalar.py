@@ -68,9 +68,11 @@ def pairs_kernel(
         pair_grad += matches * step
         if terms is not None:
             term = terms + (index * tiles_d + member % tiles_d) * PAIR_TERMS + block * (3 * CHUNK)
-            matches *= products
-            tl.store(term + 2 * steps[:, None] + tl.arange(0, 2)[None, :], tl.join(tl.sum(matches * step, 1), skipped))
-            tl.store(term + 2 * CHUNK + steps, tl.sum(matches, 0))
+            # Each term is taken by one step and given by another. The two must cancel, so their sums need more digits.
+            pair_terms = (matches * products).to(terms.dtype.element_ty)
+            taken = tl.sum(pair_terms * step, 1)
+            tl.store(term + 2 * steps[:, None] + tl.arange(0, 2)[None, :], tl.join(taken, skipped.to(taken.dtype)))
+            tl.store(term + 2 * CHUNK + steps, tl.sum(pair_terms, 0))
     corner = pair_grads + (tl.program_id(0) // 3).to(tl.int64) * (SPAN * SPAN) + top * SPAN + side
     tl.store(corner + (steps[:, None] * SPAN + steps[None, :]), pair_grad * factor)
 

@@ -7,21 +7,27 @@ the state's gradient and keys read it, which gives the values' gradient.
 import triton
 import triton.language as tl
 
+from ranvier.runtime import gpu
+from ranvier.scan import numbers
 from ranvier.scan.chunked.gpu import tiles
 from ranvier.scan.chunked.gpu.gates import DECAY, LOG_DECAY, READ, ROWS, STEP, WRITE
 from ranvier.scan.chunked.gpu.tiles import CHUNK, SPAN, dot
 from ranvier.scan.packing_gpu import poison
 
+_silu, _silu_slope = gpu.lower(numbers.silu), gpu.lower(numbers.silu_slope)
+
 
 @triton.jit
-def _pair_weights(pairs, table, steps, PACKED: tl.constexpr):
-    """What each step (column) gives to each later one (row) under a scalar gate."""
-    log_decay = tl.load(table + LOG_DECAY * SPAN + steps)
-    real: tl.constexpr = tl.float64 if pairs.dtype == tl.float64 else tl.float32
-    weights = tl.exp2((log_decay[:, None] - log_decay[None, :]).to(real))
-    weights *= tl.load(table + STEP * SPAN + steps).to(real)[None, :]
-    weights = tl.where(steps[:, None] >= steps[None, :], weights, 0.0)
-    return weights.to(pairs.dtype) * pairs if PACKED else (weights * pairs.to(real)).to(pairs.dtype)
+def _row(table, ROW: tl.constexpr):
+    return tl.load(table + ROW * SPAN + tl.arange(0, CHUNK))
+
+
+@triton.jit
+def _decayed_pairs(pairs, table, REAL: tl.constexpr):
+    """What each step (column) gives to each later one (row), from query @ key, under one gate a head."""
+    log_decay, steps = _row(table, LOG_DECAY), tl.arange(0, CHUNK)
+    factors = tl.exp2((log_decay[:, None] - log_decay[None, :]).to(REAL)) * _row(table, STEP).to(REAL)[None, :]
+    return pairs * tl.where(steps[:, None] >= steps[None, :], factors, 0.0).to(pairs.dtype)
 
 
 @triton.jit(do_not_specialize=["sequences", "length", "piece"])
@@ -57,10 +63,8 @@ def sweep_kernel(
     REVERSE: tl.constexpr,
     SUMMARISE: tl.constexpr,
     STAGES: tl.constexpr,
-    FLIP: tl.constexpr,
-    TMA: tl.constexpr = 0,
-    AHEAD: tl.constexpr = 0,
-    PACKED: tl.constexpr = False,
+    PREFETCH: tl.constexpr,
+    APART: tl.constexpr = False,
 ):
     """A program takes `piece` chunks of one head. To split time, first SUMMARISE what each piece adds to the state."""
     real: tl.constexpr = tl.float64 if OPERAND == tl.float64 else tl.float32
@@ -68,7 +72,8 @@ def sweep_kernel(
     tiles_n: tl.constexpr = (N + TILE_N - 1) // TILE_N
     program = tl.program_id(0)
     keys = (program % tiles_n * TILE_N + tl.arange(0, TILE_N)).to(INDEX)
-    channels = (program // tiles_n % tiles_d * TILE_D + tl.arange(0, TILE_D)).to(INDEX)
+    first_channel = program // tiles_n % tiles_d * TILE_D
+    channels = (first_channel + tl.arange(0, TILE_D)).to(INDEX)
     head, slot_of_piece = program // (tiles_n * tiles_d) % H, program // (tiles_n * tiles_d * H)
     group, steps = head // (H // G), tl.arange(0, CHUNK).to(INDEX)
 
@@ -98,101 +103,61 @@ def sweep_kernel(
     if skip is not None:
         skip_weight = tl.load(skip[0] + head * skip[1][0] + channels * skip[1][1], channels < D, 0.0).to(real)
     total_decay = tl.full((TILE_N,), 1.0, real)
-    if not FLIP:
-        state = tl.trans(state)
 
     first, count = place * piece, tl.minimum(piece, chunks - place * piece)
     # Chunks are numbered, and states kept, by the run: a chunk under a gate for each key, else a span.
     run: tl.constexpr = 1 if KEYED else SPAN // CHUNK
     slots = tiles.first_slot(sequence, begin, offsets, length, run * CHUNK)
-    first_channel = program // tiles_n % tiles_d * TILE_D
-    if TMA:
-        value_rows = tiles.describe(values, batch, begin, end, head, D, TILE_D)
-        writer_rows = tiles.describe(writers, batch, begin, end, group, N, TILE_N)
-        reader_rows = tiles.describe(readers, batch, begin, end, group, N, TILE_N)
-        if TMA > 1:
-            output_rows = tiles.describe(outputs, batch, begin, end, head, D, TILE_D)
     for done in tl.range(count, num_stages=STAGES):
         chunk = first + (count - 1 - done if REVERSE else done)
         start, slot = begin + chunk * CHUNK, (slots + chunk // run).to(tl.int64)
         left = end - start
-        if AHEAD:
-            coming = tl.maximum(chunk - AHEAD, 0) if REVERSE else tl.minimum(chunk + AHEAD, chunks - 1)
-            soon = begin + coming * CHUNK
-            tiles.prefetch(values, batch, soon, head, steps, program // tiles_n % tiles_d * TILE_D, end - soon, TILE_D)
+        if PREFETCH:
+            soon = begin + (tl.maximum(chunk - 2, 0) if REVERSE else tl.minimum(chunk + 2, chunks - 1)) * CHUNK
+            tiles.prefetch(values, batch, soon, head, steps, first_channel, end - soon, D, TILE_D)
         if KEYED:
             decay = tl.load(tables + (slot * H + head) * N + keys, keys < N, 0.0)
         else:
             table = tables + (slot * H + head) * (ROWS * SPAN) + chunk % run * CHUNK
             decay = tl.load(table + DECAY * SPAN).to(real) + tl.zeros((TILE_N,), real)
-        if TMA:
-            value, writer = value_rows.load([chunk * CHUNK, first_channel]), writer_rows.load([chunk * CHUNK, 0])
-        else:
-            value = tiles.load(values, batch, start, head, steps, channels, left, D).to(OPERAND)
-            writer = tiles.load(writers, batch, start, group, steps, keys, left, N).to(OPERAND)
+        value = tiles.load(values, batch, start, head, steps, channels, left, D).to(OPERAND)
+        writer = tiles.load(writers, batch, start, group, steps, keys, left, N).to(OPERAND)
         if states is not None:
             if ((chunk % run == run - 1) | (chunk == chunks - 1)) if REVERSE else (chunk % run == 0):
                 pointers, inside = tiles.state_tile(states, slot * H + head, channels, keys, D, N)
-                tl.store(pointers, state.to(OPERAND) if FLIP else tl.trans(state.to(OPERAND)), inside)
+                tl.store(pointers, state.to(OPERAND), inside)
 
         if outputs is not None:
-            if TMA:
-                reader = reader_rows.load([chunk * CHUNK, 0])
-            else:
-                reader = tiles.load(readers, batch, start, group, steps, keys, left, N).to(OPERAND)
+            reader = tiles.load(readers, batch, start, group, steps, keys, left, N).to(OPERAND)
             weights = tl.load(tiles.square(pairs, (slots * run + chunk) * G + group, steps))
-            if FLIP:
-                output = dot(state.to(OPERAND), tl.trans(reader), None, PRECISION)
-                if not KEYED:
-                    weights = _pair_weights(weights, table, steps, PACKED)
-                    output *= tl.load(table + (WRITE if REVERSE else READ) * SPAN + steps).to(real)[None, :]
-                output = dot(tl.trans(value), weights if REVERSE else tl.trans(weights), output, PRECISION)
-                if skip is not None:
-                    output += skip_weight[:, None] * tl.trans(value).to(real)
-                output = tl.trans(output)
+            if not KEYED:
+                weights = _decayed_pairs(weights, table, real)
+            # The output is built transposed, so that the state can stay in registers as a left-hand factor.
+            output = dot(state.to(OPERAND), tl.trans(reader), None, PRECISION)
+            if APART:
+                within = dot(tl.trans(value), weights if REVERSE else tl.trans(weights), None, PRECISION)
+                output = tl.fma(
+                    output, 1.0 if KEYED else _row(table, WRITE if REVERSE else READ).to(real)[None, :], within
+                )
             else:
-                output = dot(reader, state.to(OPERAND), None, PRECISION)
                 if not KEYED:
-                    weights = _pair_weights(weights, table, steps, PACKED)
-                    output *= tl.load(table + (WRITE if REVERSE else READ) * SPAN + steps).to(real)[:, None]
-                output = dot(tl.trans(weights) if REVERSE else weights, value, output, PRECISION)
-                if skip is not None:
-                    output += skip_weight[None, :] * value.to(real)
+                    output *= _row(table, WRITE if REVERSE else READ).to(real)[None, :]
+                output = dot(tl.trans(value), weights if REVERSE else tl.trans(weights), output, PRECISION)
+            if skip is not None:
+                output += skip_weight[:, None] * tl.trans(value).to(real)
+            output = tl.trans(output)
             if gates is not None:
                 if ungated is not None:
                     tiles.store(ungated, output, batch, start, head, steps, channels, left, D)
-                gate = tiles.load(gates, batch, start, head, steps, channels, left, D).to(real)
-                output *= gate * tl.sigmoid(gate)
-            if TMA > 1:
-                output_rows.store([chunk * CHUNK, first_channel], output.to(output_rows.dtype))
-            else:
-                tiles.store(outputs, output, batch, start, head, steps, channels, left, D)
+                output *= _silu(tiles.load(gates, batch, start, head, steps, channels, left, D).to(real))
+            tiles.store(outputs, output, batch, start, head, steps, channels, left, D)
 
-        if FLIP:
-            written = tl.trans(value)
-            if not KEYED:
-                weight = tl.load(table + (READ if REVERSE else WRITE) * SPAN + steps).to(real)
-                written = (
-                    written * weight.to(OPERAND)[None, :]
-                    if PACKED
-                    else (written.to(real) * weight[None, :]).to(OPERAND)
-                )
-            state = dot(written, writer, state * decay[None, :], PRECISION)
-        else:
-            written = value
-            if not KEYED:
-                weight = tl.load(table + (READ if REVERSE else WRITE) * SPAN + steps).to(real)
-                written = (
-                    written * weight.to(OPERAND)[:, None]
-                    if PACKED
-                    else (written.to(real) * weight[:, None]).to(OPERAND)
-                )
-            state = dot(tl.trans(writer), written, state * decay[:, None], PRECISION)
+        if not KEYED:
+            value *= _row(table, READ if REVERSE else WRITE).to(OPERAND)[:, None]
+        state = dot(tl.trans(value), writer, state * decay[None, :], PRECISION)
         if SUMMARISE:
             total_decay *= decay
 
-    if not FLIP:
-        state = tl.trans(state)
     if SUMMARISE:
         index = slot_of_piece.to(tl.int64) * H + head
         pointers, inside = tiles.state_tile(summaries, index, channels, keys, D, N)
@@ -228,12 +193,11 @@ def ungate_kernel(
     grad = tiles.load(grads, batch, start, head, steps, channels, left, D).to(REAL)
     if gates is not None:
         gate = tiles.load(gates, batch, start, head, steps, channels, left, D).to(REAL)
-        opening = tl.sigmoid(gate)
         if gate_grads is not None:
             output = tiles.load(ungated, batch, start, head, steps, channels, left, D).to(REAL)
-            gate_grad = grad * output * opening * (1.0 + gate * (1.0 - opening))
+            gate_grad = grad * output * _silu_slope(gate)
             tiles.store(gate_grads, gate_grad, batch, start, head, steps, channels, left, D)
-        grad *= gate * opening
+        grad *= _silu(gate)
         tiles.store(inner_grads, grad, batch, start, head, steps, channels, left, D)
     if skip_grads is not None:
         value = tiles.load(values, batch, start, head, steps, channels, left, D).to(REAL)

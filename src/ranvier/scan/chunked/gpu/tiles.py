@@ -88,9 +88,9 @@ def dot(left, right, total, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def prefetch(tensor, batch, start, head, steps, first, count, WIDTH: tl.constexpr):
+def prefetch(tensor, batch, start, head, steps, first, count, WIDTH: tl.constexpr, TILE: tl.constexpr):
     """Ask for rows of a tile to be brought to the L2 cache. NVIDIA only."""
-    columns = first + tl.arange(0, 2) * (WIDTH // 2)
+    columns = tl.minimum(first + tl.arange(0, 2) * (TILE // 2), WIDTH - 1).to(steps.dtype)
     pointers = tile(tensor, batch, start, head, tl.minimum(steps, count - 1), columns)
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
@@ -108,13 +108,3 @@ def products(
         key = load(keys, batch, start + side, group, steps, columns, left - side, N).to(OPERAND)
         total = dot(query, tl.trans(key), total, PRECISION)
     return total
-
-
-@triton.jit
-def describe(tensor, batch, begin, end, head, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    """One head of one sequence, for the copy engine of Hopper and later cards."""
-    pointer, strides = tensor
-    corner = batch.to(tl.int64) * strides[0] + begin.to(tl.int64) * strides[1] + head.to(tl.int64) * strides[2]
-    return tl.make_tensor_descriptor(
-        pointer + corner, [tl.maximum(end - begin, 1), WIDTH], [strides[1], 1], [CHUNK, TILE]
-    )
