@@ -64,6 +64,20 @@ def overwrites_a_busy_tile(kernel):
     return False
 
 
+def reads_a_lost_descriptor(kernel):
+    """Whether the machine code adds to a 64-bit uniform register whose two halves are one and the same register.
+
+    That is how an undefined value looks. ptxas 12.8 can drop a Hopper product's descriptor that a one-step product
+    shares with a loop that is not pipelined.
+    """
+    if "warp_group_dot" not in kernel.asm.get("ttgir", ""):
+        return False
+    pattern = (
+        r"UIADD3 (?!UR(\d+), UP\d, UR\1,)UR\d+, (UP\d), (UR\d+), 0x(?:(?!\2,|\3\b).)*?UIADD3\.X UR\d+, \3, [^;]*\2,"
+    )
+    return bool(re.search(pattern, offline.disassemble(kernel), re.DOTALL))
+
+
 def faults(family, full):
     """Yields each way in which a family's kernels break the contract. One that does not compile raises."""
     uncovered = defined_kernels(PACKAGE / family)
@@ -79,6 +93,8 @@ def faults(family, full):
             uncovered -= {(Path(code.co_filename).resolve(), code.co_name) for code in codes}
             for kernel in filter(overwrites_a_busy_tile, kernels):
                 yield f"{entry.name}: {kernel.name} loads over a tile that a product is reading"
+            for kernel in filter(reads_a_lost_descriptor, kernels):
+                yield f"{entry.name}: {kernel.name} was miscompiled, and reads an undefined descriptor"
             for card in ("sm_80", "sm_86", "sm_89") if target == "sm_80" else (target,):
                 limit = offline.TARGETS[card].shared_memory
                 # Tile rules may shrink for the smaller cards. What fits them as built for sm_80 needs no second build.

@@ -8,10 +8,11 @@ turn to the next goes in a `Cell`.
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils
 
 from ranvier.runtime.simd import values
-from ranvier.runtime.simd.values import Value, target
+from ranvier.runtime.simd.values import Pointer, Value, target
 
 
 class Cell:
@@ -33,6 +34,13 @@ class Cell:
 def when(condition: Value | bool) -> Any:
     """`with when(condition):`"""
     return target.builder.if_then(values.convert(condition, values.BOOL))
+
+
+def select(condition: Value, then: Any, otherwise: Any) -> Any:
+    """`xp.where` that also takes two pointers to one dtype."""
+    if isinstance(then, Pointer):
+        return Pointer(target.builder.select(condition.raw, then.raw, otherwise.raw), then.dtype)
+    return values.where(condition, then, otherwise)
 
 
 def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
@@ -60,3 +68,26 @@ def loop(start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Any]:
     for _ in as_long_as(lambda: index.value < stop if step > 0 else index.value > stop):
         yield index.value
         index.value += step
+
+
+def call(function: Callable[..., None], *args: Pointer | Value | float) -> None:
+    """Run a staged `function` out of line, so that a long one with many callers is compiled only once."""
+    caller = target.builder
+    raws = [
+        arg.raw if isinstance(arg, Pointer | Value) else values.convert(arg, values.common_type(arg)) for arg in args
+    ]
+    kinds = [arg.dtype if isinstance(arg, Pointer) else str(raw.type) for arg, raw in zip(args, raws, strict=True)]
+    name = ".".join([function.__qualname__, *kinds])
+    callee = caller.module.globals.get(name)
+    if callee is None:
+        callee = ir.Function(caller.module, ir.FunctionType(ir.VoidType(), [raw.type for raw in raws]), name)
+        callee.linkage = "internal"
+        callee.attributes.add("noinline")
+        target.builder = ir.IRBuilder(callee.append_basic_block())
+        try:
+            given = zip(args, callee.args, strict=True)
+            function(*[Pointer(raw, arg.dtype) if isinstance(arg, Pointer) else Value(raw) for arg, raw in given])
+            target.builder.ret_void()
+        finally:
+            target.builder = caller
+    caller.call(callee, raws)
