@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 
 import ranvier
 from benchmarks.case import DTYPE_NAMES, Call, Case, Recorded, Window, compiled, direct, draw_size
@@ -33,6 +34,9 @@ def _along(term, axis, axes):
 
 def _axis_terms(q, tables, indices, q_grid, biases=None):
     """(batch, heads, queries, keys on that axis) for each axis, formed as SAM and MViTv2 do."""
+    if len(q_grid) == 1:  # Transformer-XL's shift, which reads the products along their diagonals
+        (queries, keys), products = indices[0].shape, (q @ tables[0].mT).flatten(2)
+        return [products[..., queries - 1 : -1].unflatten(2, (queries, -1))[..., :keys]]
     letters, terms = "xyz"[: len(q_grid)], []
     for axis, (table, index) in enumerate(zip(tables, indices, strict=True)):
         shifted = (q if biases is None else q + biases[axis][:, None]).unflatten(2, q_grid)
@@ -172,10 +176,12 @@ class Attention:
         return compiled(run)(**inputs)
 
     def bias_free(self, q, k, v, **_):
+        causal = causal_lower_right(*self.tokens) if self.causal else None
+
         def run():
-            half = self.device == "cuda" and self.dtype != FP32
+            half = self.device == "cuda" and self.dtype != FP32 and not self.causal
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if half else contextlib.nullcontext():
-                return F.scaled_dot_product_attention(q, k, v)
+                return F.scaled_dot_product_attention(q, k, v, causal)
 
         return Call(run, wrt=[q, k, v])
 
@@ -189,7 +195,6 @@ class Attention:
         name = f"{self.batch} x {self.heads} heads, {_sizes(self.q_grid)}"
         name += f" on {_sizes(self.pooled)}" if self.pooled else ""
         notes = ", class token" * self.prefix + ", packed" * self.packed + ", causal" * self.causal
-        flops = 4 * scores * self.size
         return Case(
             f"{name}, d {self.size} {DTYPE_NAMES[self.dtype]}{notes}",
             self.inputs,
@@ -197,7 +202,7 @@ class Attention:
             peers,
             reference=_on_reference(self.function),
             check_on=self.one_head,
-            flops=None if self.causal else (flops, 3.5 * flops),
+            bound=self.bias_free,
             **extras,
         )
 

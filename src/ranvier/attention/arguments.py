@@ -72,6 +72,8 @@ def number(name: str, value: Any, default: float) -> float:
         return default
     if not isinstance(value, float | int | torch.SymFloat):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
 
 

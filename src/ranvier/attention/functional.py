@@ -87,11 +87,15 @@ def relative_attention(
         with _without_autocast(q):
             return reference.attention(q, k, v, *positions, attn_mask, seed, setting)
     if backend == "triton":
-        if not setting.scale >= _LEAST_SCALE:
+        if setting.scale < _LEAST_SCALE:
             k, setting = k * setting.scale, setting._replace(scale=1.0)
         if not layout.is_compact(setting.q_grid, setting.k_grid):
-            with _without_autocast(q):
-                return slabs.attention(q, k, v, positions, attn_mask, seed, setting)
+            if not _takes_bands(positions, setting):
+                with _without_autocast(q):
+                    return slabs.attention(q, k, v, positions, attn_mask, seed, setting)
+            if setting.ratio:
+                table = positions.tables[0][..., : 2 * setting.k_grid[0] - 1, :].flip(-2)
+                positions, setting = positions._replace(tables=[table]), setting._replace(ratio=False)
     return ops.attention(q, k, v, positions, attn_mask, seed, setting, backend)
 
 
@@ -166,11 +170,19 @@ def add_relative_logits(
     return ops.add(logits, terms, hidden, setting, backend)
 
 
+def _takes_bands(positions: arguments.Positions, setting: Setting) -> bool:
+    """Bands need a row for each offset, as the ratio map has between equal grids. They sum a table's gradient in no
+    fixed order."""
+    if len(setting.q_grid) > 1 or positions.indices[0] is not None:
+        return False
+    if torch.are_deterministic_algorithms_enabled() and positions.tables[0].requires_grad:
+        return False
+    return not setting.ratio or setting.q_grid == setting.k_grid
+
+
 def _backend(leading: Tensor, setting: Setting) -> str:
     """An empty grid or batch leaves the kernels no terms to add."""
     backend = backends.choose(leading)
-    if backend == "numba":
-        return "reference"
     return backend if leading.numel() and min(setting.q_grid + setting.k_grid) > 0 else "reference"
 
 

@@ -62,6 +62,11 @@ def is_compact(q_grid: Sequence[int], k_grid: Sequence[int]) -> bool:
     return len(k_grid) > 1 or k_grid[0] <= MOST_COLUMNS
 
 
+def is_band(q_grid: Sequence[int], k_grid: Sequence[int]) -> bool:
+    """Whether this is one long axis. Its terms are never stored: the kernels form each tile's from the table."""
+    return len(k_grid) == 1 and not is_compact(q_grid, k_grid)
+
+
 def term_dtype(dtype: torch.dtype) -> torch.dtype:
     """A term is a whole logit, so bfloat16's 8 bits would cost percents of a weight."""
     return torch.float16 if dtype == torch.bfloat16 else dtype

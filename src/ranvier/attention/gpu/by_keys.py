@@ -3,18 +3,24 @@
 import triton
 import triton.language as tl
 
-from ranvier.attention.gpu import scores, tiles
+from ranvier.attention.gpu import bands, scores, tiles
 from ranvier.attention.gpu.by_queries import SIZES
 
 
 @triton.jit
 def _visit(grads, own, head, first, rows, valid, FORM: tl.constexpr):
-    k, v, j, code_tile, corner = own
-    q, grad_out, mask, terms, statistics, means, words, scale, gain, sizes, grid = head
+    k, v, j, first_key, code_tile, corner = own
+    q, grad_out, mask, terms, statistics, means, words, scale, band_scale, gain, sizes, grid = head
     i = first + rows
     q_tile = tiles.load(tiles.rows_of(q, first, rows), valid, FORM.head)
     grad_tile = tiles.load(tiles.rows_of(grad_out, first, rows), valid, FORM.values)
-    tile = tiles.add_inner(tl.zeros((FORM.keys, rows.shape[0]), FORM.real), k, q_tile, FORM)
+    tile = tl.zeros((FORM.keys, rows.shape[0]), FORM.real)
+    if FORM.bands:
+        shifted_q = tiles.load(tiles.rows_of(terms[0], first, rows), valid, FORM.head)
+        lower = bands.products(bands.block(terms[1], first, first_key, sizes, FORM), shifted_q, FORM)
+        upper = bands.products(bands.block(terms[1], first, first_key + FORM.keys, sizes, FORM), shifted_q, FORM)
+        tile = bands.terms(lower, upper, first, first_key, sizes, 0, FORM) * band_scale
+    tile = tiles.add_inner(tile, k, q_tile, FORM)
     on_grid = valid
     if FORM.prefixed:
         on_grid &= i >= sizes[2]
@@ -46,14 +52,14 @@ def _visit(grads, own, head, first, rows, valid, FORM: tl.constexpr):
 def key_gradient_kernel(
     q, k, v, mask, terms, codes, seed, statistics, grad_out, means, grad_k, grad_v,
     heads, queries, keys, prefix, planes, height, width, h_group, w_group, groups, threshold,
-    scale: tl.float64, gain: tl.float64, FORM: tl.constexpr,
+    scale: tl.float64, band_scale: tl.float64, gain: tl.float64, FORM: tl.constexpr,
 ):  # fmt: skip
     sizes, grid = (queries, keys, prefix), (planes, height, width, h_group, w_group, groups)
     lanes, rate, boost = tl.arange(0, FORM.keys), tl.full((), scale, FORM.real), tl.full((), gain, FORM.real)
     corner, code_tile = (0, 0, 0), ()
     if FORM.patches:
         patches = scores.patch_count(grid, FORM)
-        tile, group, batch, head = scores.locate(heads, patches + tl.cdiv(prefix, FORM.keys))
+        tile, group, batch, head = scores.locate(heads, patches + tl.cdiv(prefix, FORM.keys), True)
         corner = scores.patch_corner(tl.minimum(tile, patches - 1), grid, FORM)
         first_key, offsets, valid = scores.patch_keys(corner, sizes, grid, FORM)
         codes_here = scores.patch_codes(corner, terms.dtype.element_ty, FORM)
@@ -64,23 +70,31 @@ def key_gradient_kernel(
             codes_here = tl.where(is_patch, codes_here, tl.zeros_like(codes_here))
         code_tile = (codes_here,)
     else:
-        tile, group, batch, head = scores.locate(heads, tl.cdiv(keys, FORM.keys))
+        tile, group, batch, head = scores.locate(heads, tl.cdiv(keys, FORM.keys), True)
         first_key, offsets = tile * FORM.keys, lanes
         valid = lanes < keys - first_key
+        scores.prefetch(
+            (q, grad_out), (k, v), group, heads, first_key + lanes, sizes, -1, tl.cdiv(keys, FORM.keys), FORM
+        )
         if FORM.runs:
             code_tile = tiles.load(scores.run_rows(codes, first_key, lanes, FORM), valid, FORM.columns)
     k_tile = tiles.load(tiles.rows_of(tiles.head_of(k, batch, head), first_key, offsets), valid, FORM.head)
     v_tile = tiles.load(tiles.rows_of(tiles.head_of(v, batch, head), first_key, offsets), valid, FORM.values)
-    own = k_tile, v_tile, first_key + offsets, code_tile, corner
+    if FORM.held > 0:
+        k_tile = tiles.in_registers(k_tile)
+    if FORM.held > 1:
+        v_tile = tiles.in_registers(v_tile)
+    own = k_tile, v_tile, first_key + offsets, first_key, code_tile, corner
     shared = (
         tiles.head_of(q, batch, head),
         tiles.head_of(grad_out, batch, head),
         tiles.head_of(mask, batch, head),
-        scores.terms_of(terms, group, sizes, grid),
+        scores.terms_of(terms, group, batch, head, sizes, grid, FORM),
         scores.statistics_of(statistics, group, queries, FORM),
         means + group.to(tl.int64) * scores.padded(queries),
         scores.dropout_words(seed, threshold, group, FORM),
         rate,
+        tl.full((), band_scale, FORM.real),
         boost,
         sizes,
         grid,

@@ -24,11 +24,15 @@ _GRIDS = ["heads", "queries", "queries1", "queries2", "keys1"]
 
 @dataclass(frozen=True)
 class Form:
-    """With `by_offset`, a pair's term is in column r - p + Q - 1 of its axis's terms, and otherwise in column r."""
+    """A tile is some queries by a block of `rows` by `columns` of the keys' grid.
+
+    With `by_offset`, a pair's term is in column r - p + Q - 1 of its axis's terms, and otherwise in column r.
+    """
 
     real: Any
     queries: int
-    keys: int
+    rows: int
+    columns: int
     by_offset: bool = False
     prefixed: bool = False
     head: tiles.Width | None = None
@@ -36,54 +40,75 @@ class Form:
 
 
 @triton.jit
-def _coordinates(token, middle, last, AXES: tl.constexpr):
-    """The coordinates of tokens on a grid whose last two axes have these sizes."""
-    coordinates = (token,)
-    if AXES > 1:
-        coordinates = tiles.divide(token, last)
-    if AXES > 2:
-        coordinates = tiles.divide(coordinates[0], middle) + (coordinates[1],)
-    return coordinates
+def _shifts(i, queries, queries1, queries2, FORM: tl.constexpr):
+    """The column of each query's term for key coordinate 0, on three axes."""
+    shifts = i * 0, i * 0, i * 0
+    if FORM.by_offset:
+        # Q - 1 - p is a coordinate of the query that is as far from the end of the grid.
+        rest, last = tiles.divide(queries - 1 - i, queries2)
+        first, middle = tiles.divide(rest, queries1)
+        shifts = first, middle, last
+    return shifts
 
 
 @triton.jit
-def _shifts(token, count, middle, last, AXES: tl.constexpr):
-    """Q - 1 - p on each axis: the coordinates of the query that is as far from the end of the grid."""
-    return _coordinates(count - 1 - token, middle, last, AXES)
+def _terms(axis_terms, batch, head, i, on_grid, shift, r, valid, FORM: tl.constexpr):
+    addresses = tiles.entries(axis_terms, batch, head, i[:, None], shift[:, None] + r[None, :])
+    return tl.load(addresses, on_grid[:, None] & valid[None, :], other=0.0).to(FORM.real)
 
 
-@triton.jit(do_not_specialize=[*_GRIDS, "prefix"])
+@triton.jit(do_not_specialize=[*_GRIDS, "keys0", "prefix"])
 def logits_kernel(
-    q, k, logits, axis_terms, hidden, out, heads, queries, keys, prefix, queries1, queries2, keys1, keys2,
+    q, k, logits, axis_terms, hidden, out, heads, queries, keys, prefix, queries1, queries2, keys0, keys1, keys2,
     scale: tl.float64, FORM: tl.constexpr,
 ):  # fmt: skip
-    """out = (scale * q @ k.T, or else the logits) + the terms + the mask. Arguments that are absent are ()."""
-    rest, key_tile = tiles.divide(tl.program_id(0), tl.cdiv(keys, FORM.keys))
-    group, query_tile = tiles.divide(rest, tl.cdiv(queries, FORM.queries))
-    batch, head = tiles.divide(group, heads)
-    i, j = query_tile * FORM.queries + tl.arange(0, FORM.queries), key_tile * FORM.keys + tl.arange(0, FORM.keys)
-    valid = (i < queries)[:, None] & (j < keys)[None, :]
-    if len(logits) > 0:
-        total = tl.load(tiles.entries(logits, batch, head, i[:, None], j[None, :]), valid).to(FORM.real)
-    else:
-        q_tile = tiles.load(tiles.rows_of(tiles.head_of(q, batch, head), 0, i), i < queries, FORM.head)
-        k_tile = tiles.load(tiles.rows_of(tiles.head_of(k, batch, head), 0, j), j < keys, FORM.head)
-        total = tiles.add_inner(tl.zeros((FORM.queries, FORM.keys), FORM.real), q_tile, k_tile, FORM)
-        total *= tl.full((), scale, FORM.real)
+    """out = (scale * q @ k.T, or else the logits) + the terms + the mask. Arguments that are absent are ().
+
+    A program goes down one strip of the keys' grid, whose planes lie one below another. The prefix is further strips.
+    """
     AXES: tl.constexpr = len(axis_terms)
-    on_grid, token = valid, j
+    strips = tl.cdiv(keys2, FORM.columns)
+    rest, strip = tiles.divide(tl.program_id(0), strips + tl.cdiv(prefix, FORM.columns))
+    group, tile = tiles.divide(rest, tl.cdiv(queries, FORM.queries))
+    batch, head = tiles.divide(group, heads)
+    i = tile * FORM.queries + tl.arange(0, FORM.queries)
+    first_key, left, height, width, on_grid = 0, strip * FORM.columns, keys0 * keys1, keys2, i < queries
     if FORM.prefixed:
-        on_grid, token = valid & (i >= prefix)[:, None] & (j >= prefix)[None, :], j - prefix
-    r, shifts = _coordinates(token, keys1, keys2, AXES), _shifts(i, queries, queries1, queries2, AXES)
-    for axis in tl.static_range(AXES):
-        column = r[axis][None, :] + shifts[axis][:, None] if FORM.by_offset else r[axis][None, :]
-        total += tl.load(tiles.entries(axis_terms[axis], batch, head, i[:, None], column), on_grid, other=0.0).to(
-            FORM.real
-        )
-    if len(hidden) > 0:
-        is_hidden = tl.load(tiles.entries(hidden, batch, head, i[:, None], j[None, :]), valid, other=0)
-        total = tl.where(is_hidden != 0, total + _HIDDEN, total)
-    tl.store(out + (group.to(tl.int64) * queries + i)[:, None] * keys + j[None, :], total, valid)
+        is_grid = strip < strips
+        first_key, left = tl.where(is_grid, prefix, 0), tl.where(is_grid, left, left - strips * FORM.columns)
+        height, width = tl.where(is_grid, height, 1), tl.where(is_grid, width, prefix)
+        on_grid &= (i >= prefix) & is_grid
+    x, shifts = left + tl.arange(0, FORM.columns), _shifts(i, queries, queries1, queries2, FORM)
+    by_column = _terms(axis_terms[AXES - 1], batch, head, i, on_grid, shifts[2], x, x < width, FORM)
+    if len(logits) == 0:
+        q_tile = tiles.load(tiles.rows_of(tiles.head_of(q, batch, head), 0, i), i < queries, FORM.head)
+    for top in range(0, height, FORM.rows):
+        y = top + tl.arange(0, FORM.rows)
+        j = first_key + y[:, None] * width + x[None, :]
+        exists = (y < height)[:, None] & (x < width)[None, :]
+        valid = (i < queries)[:, None, None] & exists[None, :, :]
+        if len(logits) > 0:
+            total = tl.load(tiles.entries(logits, batch, head, i[:, None, None], j[None, :, :]), valid).to(FORM.real)
+        else:
+            lanes = tl.arange(0, FORM.rows * FORM.columns)
+            down, across = lanes // FORM.columns, left + lanes % FORM.columns
+            rows = tiles.rows_of(tiles.head_of(k, batch, head), first_key + top * width, down * width + across)
+            k_tile = tiles.load(rows, (down < height - top) & (across < width), FORM.head)
+            products = tiles.add_inner(tl.zeros((FORM.queries, lanes.shape[0]), FORM.real), q_tile, k_tile, FORM)
+            total = products.reshape(FORM.queries, FORM.rows, FORM.columns) * tl.full((), scale, FORM.real)
+        total += by_column[:, None, :]
+        if AXES == 2:
+            total += _terms(axis_terms[0], batch, head, i, on_grid, shifts[1], y, y < height, FORM)[:, :, None]
+        elif AXES == 3:
+            plane, row = tiles.divide(y, keys1)
+            by_plane = _terms(axis_terms[0], batch, head, i, on_grid, shifts[0], plane, y < height, FORM)
+            total += (by_plane + _terms(axis_terms[1], batch, head, i, on_grid, shifts[1], row, y < height, FORM))[
+                :, :, None
+            ]
+        if len(hidden) > 0:
+            is_hidden = tl.load(tiles.entries(hidden, batch, head, i[:, None, None], j[None, :, :]), valid, other=0)
+            total = tl.where(is_hidden != 0, total + _HIDDEN, total)
+        tl.store(out + (group.to(tl.int64) * queries + i)[:, None, None] * keys + j[None, :, :], total, valid)
 
 
 @dataclass(frozen=True)
@@ -114,9 +139,7 @@ def sums_kernel(
     group, tile = tiles.divide(tl.program_id(0), tl.cdiv(queries, FORM.queries))
     batch, head = tiles.divide(group, heads)
     i = tile * FORM.queries + tl.arange(0, FORM.queries)
-    valid, shifts = i < queries, (i * 0, i * 0, i * 0)
-    if FORM.by_offset:
-        shifts = _shifts(i, queries, queries1, queries2, 3)
+    valid, shifts = i < queries, _shifts(i, queries, queries1, queries2, FORM)
     plane_sums = tl.zeros((FORM.queries, FORM.planes), FORM.real)
     row_sums = tl.zeros((FORM.queries, FORM.row_blocks, FORM.rows), FORM.real)
     for first_column in range(0, keys2, FORM.columns):
@@ -151,9 +174,9 @@ def product_kernel(left, right, out, heads, count, inner, scale: tl.float64, FOR
     """out = scale * left @ right, where `left` is `count` by `inner`."""
     group, tile = tiles.divide(tl.program_id(0), tl.cdiv(count, FORM.queries))
     batch, head = tiles.divide(group, heads)
-    i, lanes = tile * FORM.queries + tl.arange(0, FORM.queries), tl.arange(0, FORM.keys)
+    i, lanes = tile * FORM.queries + tl.arange(0, FORM.queries), tl.arange(0, FORM.columns)
     totals = tiles.zeros(FORM.queries, FORM.head, FORM.real)
-    for first in range(0, inner, FORM.keys):
+    for first in range(0, inner, FORM.columns):
         j = first + lanes
         used = (i < count)[:, None] & (j < inner)[None, :]
         weights = tl.load(tiles.entries(left, batch, head, i[:, None], j[None, :]), used, other=0.0)
@@ -174,27 +197,37 @@ def _launch_logits(
     out: Tensor,
     form: Form,
     warps: int,
+    stages: int,
 ) -> None:
     groups, heads, queries, keys = math.prod(out.shape[:-2]), *out.shape[-3:]
+    strips = ceil_div(setting.k_grid[-1], form.columns) + ceil_div(setting.prefix, form.columns)
     gpu.launch(
         logits_kernel,
-        (groups * ceil_div(queries, form.queries) * ceil_div(keys, form.keys),),
+        (groups * ceil_div(queries, form.queries) * strips,),
         *sources,
         tuple(map(tiles.broadcast_view, axis_terms)),
         () if hidden is None else tiles.broadcast_view(hidden),
-        *(out, heads, queries, keys, setting.prefix, *(1, *setting.q_grid)[-2:], *(1, *setting.k_grid)[-2:]),
+        *(out, heads, queries, keys, setting.prefix, *(1, *setting.q_grid)[-2:], *(1, 1, *setting.k_grid)[-3:]),
         setting.scale,
         FORM=tiles.constants(form),
         num_warps=warps,
+        num_stages=stages,
     )
+
+
+def _block(k_grid: Sequence[int], most: int) -> tuple[int, int]:
+    """The rows and columns of a block of up to `most` keys."""
+    columns = min(max(next_power_of_two(k_grid[-1]), 8), most)
+    return min(next_power_of_two(math.prod(k_grid[:-1])), most // columns), columns
 
 
 def add_terms(
     logits: Tensor, axis_terms: Sequence[Tensor], hidden: Tensor | None, setting: Setting, out: Tensor
 ) -> None:
-    queries, keys, warps = TUNE.get("add", (8, 256, 4) if logits.shape[-1] > 128 else (32, 64, 4))
-    form = Form(tiles.real(logits.dtype), queries, keys, by_offset=True)
-    _launch_logits(((), (), tiles.broadcast_view(logits)), axis_terms, hidden, setting, out, form, warps)
+    elements, most, warps = TUNE.get("add", (2048, 1024, 4))
+    rows, columns = _block(setting.k_grid, most)
+    form = Form(tiles.real(logits.dtype), elements // (rows * columns), rows, columns, by_offset=True)
+    _launch_logits(((), (), tiles.broadcast_view(logits)), axis_terms, hidden, setting, out, form, warps, 1)
 
 
 @lru_cache(maxsize=256)
@@ -233,27 +266,39 @@ def logits_forward(
     q: Tensor, k: Tensor, hidden: Tensor | None, positions: Positions, setting: Setting, out: Tensor
 ) -> None:
     chosen, buffer, axis_terms = _term_buffer(q, setting)
-    terms.form_terms(q, positions, setting, chosen, setting.rel_scale, buffer)
-    head, precision = tiles.width(q.shape[3]), TUNE.get("precision", tiles.precision(q.dtype, gpu.card(q)))
+    described = tiles.describe(q)
+    terms.form_terms(q, described, positions, setting, chosen, setting.rel_scale, buffer)
+    head, precision = tiles.width(q.shape[3]), TUNE.get("precision", described.precision)
     side = min(max(16384 // ((head.first + head.second) * q.dtype.itemsize), 16), 64)
     side = next_power_of_two(side + 1) // 2
-    queries, keys, warps = TUNE.get("logits", (side, side, 4))
-    form = Form(tiles.real(q.dtype), queries, keys, False, setting.prefix > 0, head, precision)
+    queries, keys, warps, stages = TUNE.get(
+        "logits",
+        (128, 32, 4, 3)
+        if head.padded * q.dtype.itemsize <= 256 and described.card.shared_memory > 2**17
+        else (side, side, 4, 1),
+    )
+    columns = _block(setting.k_grid, keys)[1]
+    form = Form(tiles.real(q.dtype), queries, keys // columns, columns, False, setting.prefix > 0, head, precision)
     sources = tiles.view(terms.shifted(q, positions.content_bias)), tiles.view(k), ()
-    _launch_logits(sources, axis_terms, hidden, setting, out, form, warps)
+    _launch_logits(sources, axis_terms, hidden, setting, out, form, warps, stages)
 
 
 def _product(left: Tensor, right: Tensor, scale: float, like: Tensor) -> Tensor:
     """scale * left @ right, laid out as the gradient of `like`."""
     out, (batch, heads, count, inner) = layout.rows_like(like, like.shape[3]), left.shape
-    head, precision = tiles.width(like.shape[3]), TUNE.get("precision", tiles.precision(like.dtype, gpu.card(like)))
+    head, precision = tiles.width(like.shape[3]), TUNE.get("precision", tiles.describe(like).precision)
     row_bytes = (head.first + head.second) * like.dtype.itemsize
-    queries, keys, warps, stages = TUNE.get("product", (64, 32, 4, 3) if row_bytes <= 256 else (64, 16, 4, 2))
+    queries, keys, warps, stages = TUNE.get(
+        "product",
+        (128, 32, 8, 3)
+        if row_bytes <= 256 and like.dtype != torch.float64 and gpu.card(like).shared_memory > 2**17
+        else (64, 16, 4, 2),
+    )
     gpu.launch(
         product_kernel,
         (batch * heads * ceil_div(count, queries),),
         *(tiles.broadcast_view(left), tiles.view(right), tiles.view(out), heads, count, inner, scale),
-        FORM=tiles.constants(Form(tiles.real(like.dtype), queries, keys, head=head, precision=precision)),
+        FORM=tiles.constants(Form(tiles.real(like.dtype), queries, 1, keys, head=head, precision=precision)),
         num_warps=warps,
         num_stages=stages,
     )
@@ -265,12 +310,14 @@ def logits_backward(
 ) -> list[Tensor | None]:
     grad_q = _product(grad, k, setting.scale, q) if needs[0] or needs[3] else None
     grad_k = _product(grad.mT, terms.shifted(q, positions.content_bias), setting.scale, k) if needs[1] else None
-    grads = [grad_q, grad_k, None, terms.content_bias_gradient(grad_q, positions) if needs[3] else None]
+    grads = [grad_q, grad_k, None, terms.bias_gradient(grad_q, positions.content_bias) if needs[3] else None]
     if needs[0] or any(needs[4:]):
         chosen, buffer, sums = _term_buffer(q, setting)
         if prefix := setting.prefix:
             grad, sums = grad[:, :, prefix:, prefix:], tuple([part[:, :, prefix:] for part in sums])
         sum_terms(grad, sums, setting, by_offset=False)
         target = grad_q if needs[0] else None
-        grads += terms.pass_back(q, positions, setting, chosen, setting.rel_scale, buffer, target, needs[4:])
+        grads += terms.pass_back(
+            q, tiles.describe(q), positions, setting, chosen, setting.rel_scale, buffer, target, needs[4:]
+        )
     return grads

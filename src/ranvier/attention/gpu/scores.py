@@ -21,11 +21,28 @@ _SECOND_MULTIPLIER = tl.constexpr(dropout.SECOND_MULTIPLIER)
 
 
 @triton.jit
-def locate(heads, tile_count):
-    """This program's tile, its group (batch item times heads plus head), batch item and head."""
+def locate(heads, tile_count, BACKWARDS: tl.constexpr):
+    """This program's tile, its group (batch item times heads plus head), batch item and head.
+
+    Kernels that follow one another go through the groups in opposite orders, to start on what is still in the cache.
+    """
     group, tile = tiles.divide(tl.program_id(0), tile_count)
+    if BACKWARDS:
+        group = tiles.divide(tl.num_programs(0), tile_count)[0] - 1 - group
     batch, head = tiles.divide(group, heads)
     return tile, group, batch, head
+
+
+@triton.jit
+def prefetch(by_query, by_key, group, heads, rows, sizes, STEP: tl.constexpr, tile_count, FORM: tl.constexpr):
+    """Ask for the same rows of a later group, so that a program with few tiles does not wait long for each."""
+    if FORM.ahead >= 0:
+        last = tiles.divide(tl.num_programs(0), tile_count)[0] - 1
+        batch, head = tiles.divide(tl.minimum(tl.maximum(group + STEP * FORM.ahead, 0), last), heads)
+        for number in tl.static_range(len(by_query)):
+            tiles.prefetch(by_query[number], batch, head, rows, sizes[0], FORM.values if number else FORM.head)
+        for number in tl.static_range(2):
+            tiles.prefetch(by_key[number], batch, head, rows, sizes[1], FORM.values if number else FORM.head)
 
 
 @triton.jit
@@ -41,8 +58,13 @@ def statistics_of(statistics, group, queries, FORM: tl.constexpr):
 
 
 @triton.jit
-def terms_of(terms, group, sizes, grid):
-    return terms + group.to(tl.int64) * padded(sizes[0]) * grid[5] * 8
+def terms_of(terms, group, batch, head, sizes, grid, FORM: tl.constexpr):
+    """One head's terms. For bands, `terms` is two views, of the queries as they meet the table and of the table."""
+    if FORM.bands:
+        own = tiles.head_of(terms[0], batch, head), tiles.head_of(terms[1], batch, head)
+    else:
+        own = terms + group.to(tl.int64) * padded(sizes[0]) * grid[5] * 8
+    return own
 
 
 @triton.jit

@@ -1,252 +1,83 @@
-"""Forms the axis terms from the tables, and takes their gradient back to the queries and the tables.
-
-All the queries with one coordinate on an axis meet the same table rows. So a program gathers those rows once and
-multiplies a tile of such queries by them, which serves any index map. Terms are addressed in groups of 8 columns:
-`steps` holds the groups from one head, one query and one group of columns to the next.
-"""
+"""Launches the kernels that form the axis terms and take their gradient back."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from ranvier.attention.arguments import Positions
-from ranvier.attention.gpu import tiles
-from ranvier.attention.gpu.scores import HOT
+from ranvier.attention.gpu import term_kernels, tiles
 from ranvier.attention.layout import Layout, round_up
 from ranvier.attention.positions import Setting
 from ranvier.runtime import checks, gpu
 from ranvier.runtime.strides import ceil_div, next_power_of_two
 
-
-@dataclass(frozen=True)
-class Form:
-    head: tiles.Width
-    real: Any
-    precision: str
-    ratio: bool
-    queries: int
-    columns: int
+TUNE: dict[str, Any] = {}
 
 
-@triton.jit
-def _table_row(index, p, r, queries, keys, FORM: tl.constexpr):
-    """`index` is () or a given map with its strides. Pairs off the grid give some row, perhaps outside the table."""
-    if len(index) > 0:
-        offset = p.to(tl.int64) * index[1] + r.to(tl.int64) * index[2]
-        row = tl.load(index[0] + offset, (p < queries) & (r < keys), other=0).to(tl.int64)
-    elif FORM.ratio:
-        stretched_p, stretched_r = tiles.divide(p * keys, queries)[0], tiles.divide((keys - 1 - r) * queries, keys)[0]
-        row = tl.maximum(p, stretched_p) + tl.maximum(keys - 1 - r, stretched_r)
-    else:
-        row = r - p + (queries - 1)
-    return row
+def shifted(q: Tensor, bias: Tensor | None) -> Tensor:
+    return q if bias is None else torch.add(q, bias[:, None], out=q.new_empty(q.shape))
 
 
-@triton.jit
-def _gather(table, index, rows, head, p, r, queries, keys, FORM: tl.constexpr):
-    """The table rows of coordinate `p` against coordinates `r`: zero past the keys, NaN for a row outside the table."""
-    row = _table_row(index, p, r, queries, keys, FORM)
-    inside = (row >= 0) & (row < rows)
-    matrix = tiles.head_of(table, head * 0, head)
-    gathered = tiles.load(tiles.rows_of(matrix, 0, row), inside & (r < keys), FORM.head)[0]
-    if len(index) > 0:
-        gathered = tl.where((inside | (r >= keys))[:, None], gathered, math.nan).to(gathered.dtype)
-    return gathered
-
-
-@triton.jit
-def _members(tile, p, queries, inner, batches, tokens, prefix, FORM: tl.constexpr):
-    """The batch items and tokens of a tile of the queries that have coordinate `p`, and which of them exist."""
-    others = tokens // queries
-    first = tl.cast(tile, tl.int64) * FORM.queries
-    extra, other = tiles.divide((first % others).to(tl.int32) + tl.arange(0, FORM.queries), others)
-    batch = (first // others).to(tl.int32) + extra
-    outer, within = tiles.divide(other, inner)
-    return batch, prefix + (outer * queries + p) * inner + within, batch < batches
-
-
-@triton.jit
-def _query_rows(q, batch, head, token):
-    base, row_stride, column_stride = tiles.head_of(q, batch, head)
-    return base + token * row_stride, column_stride
-
-
-@triton.jit
-def _term_addresses(terms, group, token, columns, steps):
-    rows = group.to(tl.int64) * steps[0] + token.to(tl.int64) * steps[1]
-    return terms + (rows[:, None] + (columns // 8).to(tl.int64)[None, :] * steps[2]) * 8 + (columns % 8)[None, :]
-
-
-@triton.jit
-def _bias_row(bias, head, FORM: tl.constexpr):
-    channels = tl.arange(0, FORM.head.first).to(tl.int64)[None, :]
-    return tl.load(bias[0] + head.to(tl.int64) * bias[1] + channels * bias[2], channels < FORM.head.size, other=0.0)
-
-
-@triton.jit
-def _write_codes(codes, dtype, keys, prefix, k_grid, starts, AXES: tl.constexpr):
-    """The one-hot codes of the keys. If the inputs' dtype is another, a copy in it follows for the backward pass."""
-    columns, width = tl.arange(0, 64)[None, :], starts[AXES] * 8
-    for first in range(tl.program_id(0) * 32, keys, tl.num_programs(0) * 32):
-        j = first + tl.arange(0, 32)[:, None]
-        rest, hot = tl.maximum(j - prefix, 0), tl.zeros((32, 64), tl.int1)
-        for axis in tl.static_range(AXES - 1, -1, -1):
-            rest, coordinate = tiles.divide(rest, k_grid[axis])
-            hot |= columns == starts[axis] * 8 + coordinate
-        values, used = tl.where(hot & (j >= prefix), HOT, 0.0), (j < keys) & (columns < width)
-        tl.store(codes + j * width + columns, values, used)
-        if dtype != codes.dtype.element_ty:
-            tl.store(codes.to(tl.pointer_type(dtype)) + (keys + j) * width + columns, values, used)
-
-
-_SIZES = ["batches", "heads", "tokens", "prefix", "head_step", "query_step", "group_step"]
-_PER_AXIS = [f"{name}{axis}" for name in ("queries", "keys", "rows", "end") for axis in range(3)]
-
-
-@triton.jit(do_not_specialize=[*_SIZES, *_PER_AXIS])
-def terms_kernel(
-    q, tables, indices, biases, terms, codes, batches, heads, tokens, prefix, head_step, query_step, group_step,
-    queries0, queries1, queries2, keys0, keys1, keys2, rows0, rows1, rows2, end0, end1, end2,
-    factor: tl.float64, FORM: tl.constexpr,
-):  # fmt: skip
-    q_grid, k_grid, table_rows = (queries0, queries1, queries2), (keys0, keys1, keys2), (rows0, rows1, rows2)
-    starts, inners = (0, end0, end1, end2), (queries1 * queries2, queries2, 1)
-    AXES: tl.constexpr = len(tables)
-    if codes is not None:
-        _write_codes(codes, q[0].dtype.element_ty, keys0 * keys1 * keys2 + prefix, prefix, k_grid, starts, AXES)
-    # The axes take turns, so that the later ones find the queries in the cache.
-    program = tl.program_id(0) // AXES
-    for axis in tl.static_range(AXES):
-        if tl.program_id(0) % AXES == axis:
-            rest, p = tiles.divide(program, q_grid[axis])
-            tile, head = tiles.divide(rest, heads)
-            batch, token, valid = _members(tile, p, q_grid[axis], inners[axis], batches, tokens, prefix, FORM)
-            q_tile = tiles.load(_query_rows(q, batch, head, token), valid, FORM.head)[0]
-            width = (starts[axis + 1] - starts[axis]) * 8
-            for first in tl.range(0, width, FORM.columns, num_stages=1):
-                r = first + tl.arange(0, FORM.columns)
-                rows = _gather(
-                    tables[axis], indices[axis], table_rows[axis], head, p, r, q_grid[axis], k_grid[axis], FORM
-                )
-                rounded = rows.to(q_tile.dtype)
-                total = tiles.dot(q_tile, tl.trans(rounded), tl.zeros((FORM.queries, FORM.columns), FORM.real), FORM)
-                if rows.dtype != q_tile.dtype and q_tile.dtype.primitive_bitwidth == 16:
-                    residue = rows.to(tl.float32) - rounded.to(tl.float32)
-                    total = tiles.dot(q_tile, tl.trans(residue.to(q_tile.dtype)), total, FORM)
-                if len(biases[axis]) > 0:
-                    total += tl.sum(rows.to(FORM.real) * _bias_row(biases[axis], head, FORM).to(FORM.real), 1)[None, :]
-                steps = head_step, query_step, group_step
-                addresses = _term_addresses(terms, batch * heads + head, token, starts[axis] * 8 + r, steps)
-                tl.store(addresses, total * tl.full((), factor, FORM.real), valid[:, None] & (r < width)[None, :])
-
-
-@triton.jit(do_not_specialize=[*_SIZES, "queries", "keys", "rows", "inner", "start", "block", "splits"])
-def term_gradient_kernel(
-    q, table, index, bias, grad_terms, grad_q, pair_sums, bias_sums,
-    batches, heads, tokens, prefix, head_step, query_step, group_step, queries, keys, rows, inner, start, block, splits,
-    factor: tl.float64, FORM: tl.constexpr,
-):  # fmt: skip
-    """For one block of one axis's columns: adds to `grad_q`, and leaves partial sums for the table and the bias."""
-    rest, p = tiles.divide(tl.program_id(0), queries)
-    head, split = tiles.divide(rest, splits)
-    r, rate = block * FORM.columns + tl.arange(0, FORM.columns), tl.full((), factor, FORM.real)
-    dtype: tl.constexpr = q[0].dtype.element_ty
-    table_rows = _gather(table, index, rows, head, p, r, queries, keys, FORM).to(dtype)
-    pair_total = tl.zeros((FORM.columns, FORM.head.first), FORM.real)
-    bias_total = tl.zeros((FORM.head.first,), FORM.real)
-    count = tl.cdiv(batches.to(tl.int64) * (tokens // queries), FORM.queries).to(tl.int32)
-    for tile in range(split, count, splits):
-        batch, token, valid = _members(tile, p, queries, inner, batches, tokens, prefix, FORM)
-        steps = head_step, query_step, group_step
-        addresses = _term_addresses(grad_terms, batch * heads + head, token, start * 8 + r, steps)
-        grad = tl.load(addresses, valid[:, None] & (r < (keys + 7) // 8 * 8)[None, :], other=0.0).to(dtype)
-        if len(grad_q) > 0 or bias_sums is not None:
-            through = tiles.dot(grad, table_rows, tl.zeros((FORM.queries, FORM.head.first), FORM.real), FORM) * rate
-            if bias_sums is not None:
-                bias_total += tl.sum(through, 0)
-            if len(grad_q) > 0:
-                targets = _query_rows(grad_q, batch, head, token)
-                tiles.store(targets, valid, (tiles.load(targets, valid, FORM.head)[0] + through,), FORM.head)
-        if pair_sums is not None:
-            q_tile = tiles.load(_query_rows(q, batch, head, token), valid, FORM.head)[0]
-            if len(bias) > 0:
-                q_tile = (q_tile + _bias_row(bias, head, FORM)).to(dtype)
-            pair_total = tiles.dot(tl.trans(grad), q_tile, pair_total, FORM)
-    program = tl.program_id(0).to(tl.int64)
-    if pair_sums is not None:
-        pairs = pair_sums + (program * keys + r) * FORM.head.size, 1
-        tiles.store(pairs, r < keys, (pair_total * rate,), FORM.head)
-    if bias_sums is not None:
-        channels = tl.arange(0, FORM.head.first)
-        tl.store(bias_sums + program * FORM.head.size + channels, bias_total, channels < FORM.head.size)
-
-
-@triton.jit(do_not_specialize=["queries", "keys", "rows", "parts"])
-def table_gradient_kernel(pair_sums, index, grad_table, queries, keys, rows, parts, FORM: tl.constexpr):
-    """Adds up, in a fixed order, the (table heads, parts, queries, keys, d) sums of the pairs with one table row."""
-    head, row = tiles.divide(tl.program_id(0), rows)
-    channels, part = tl.program_id(1) * 16 + tl.arange(0, 16), tl.arange(0, 8)[:, None, None]
-    step = queries.to(tl.int64) * keys * FORM.head.size
-    total = tl.zeros((8, 16, 16), FORM.real)
-    for first_p in range(0, queries, 16):
-        p = first_p + tl.arange(0, 16)
-        for first_r in range(0, keys, 64):
-            r = first_r + tl.arange(0, 64)[None, :]
-            hits = (_table_row(index, p[:, None], r, queries, keys, FORM) == row) & (p < queries)[:, None] & (r < keys)
-            for _ in range(tl.max(tl.sum(hits.to(tl.int32), 1))):
-                nearest = tl.min(tl.where(hits, r, keys), 1)
-                hits &= r != nearest[:, None]
-                used = (nearest < keys)[:, None] & (channels < FORM.head.size)[None, :]
-                offsets = (p * keys + nearest).to(tl.int64)[:, None] * FORM.head.size + channels[None, :]
-                addresses = pair_sums + (head * parts + part) * step + offsets[None, :, :]
-                for first in range(0, parts, 8):
-                    total += tl.load(addresses + first * step, used[None, :, :] & (part < parts - first), other=0.0)
-    target = grad_table + tl.program_id(0).to(tl.int64) * FORM.head.size + channels
-    tl.store(target, tl.sum(tl.sum(total, 0), 0), channels < FORM.head.size)
+def bias_gradient(grad_shifted: Any, bias: Any) -> Tensor:
+    return grad_shifted.sum((0, 2), dtype=checks.working_dtype(grad_shifted)).to(bias.dtype)
 
 
 def _strided(tensor: Tensor | None) -> tuple[Any, ...]:
     return () if tensor is None else (tensor, *tensor.stride())
 
 
-def _steps(layout: Layout, queries: int) -> tuple[int, int, int]:
-    padded, groups = round_up(queries, 16), layout.starts[-1]
-    return (padded * groups, 1, padded) if layout.patches else (padded * groups, groups, 1)
+def _per_axis(**values: Sequence[int]) -> dict[str, int]:
+    """Triton specialises on the numbers in a tuple, so these go one by one."""
+    return {f"{name}{axis}": (*numbers, 1, 1)[axis] for name, numbers in values.items() for axis in range(3)}
 
 
-TUNE: dict[str, Any] = {}
+def _sizes(queries: tiles.Queries, setting: Setting, layout: Layout) -> dict[str, int]:
+    batches, heads, count, _ = queries.shape
+    padded, groups = round_up(count, 16), layout.starts[-1]
+    return {
+        **{"batches": batches, "heads": heads, "tokens": count - setting.prefix, "prefix": setting.prefix},
+        "head_step": padded * groups,
+        "query_step": 1 if layout.patches else groups,
+        "group_step": padded if layout.patches else 1,
+    }
 
 
-@lru_cache(maxsize=256)
-def _form(size: int, dtype: torch.dtype, precision: str, ratio: bool, keys: int, queries: int) -> Form:
-    """The largest tiles, up to `queries` rows, that take 16 KB each."""
-    head = tiles.width(size, split=False)
-    rows = max(16384 // (head.first * dtype.itemsize), 16)
+def _form(queries: tiles.Queries, setting: Setting, keys: int, most_queries: int) -> term_kernels.Form:
+    """The largest tiles that take 16 KB each."""
+    head = tiles.width(queries.shape[3], split=False)
+    rows = max(16384 // (head.first * queries.dtype.itemsize), 16)
     columns = min(max(next_power_of_two(keys), 16), rows, 64)
-    return Form(head, tiles.real(dtype), precision, ratio, min(rows, queries), columns)
+    real = tiles.real(queries.dtype)
+    return term_kernels.Form(head, real, queries.precision, setting.ratio, min(rows, most_queries), columns)
 
 
-def shifted(q: Tensor, content_bias: Tensor | None) -> Tensor:
-    """The queries as they meet the keys."""
-    if content_bias is None:
-        return q
-    return torch.add(q, content_bias[:, None], out=q.new_empty(q.shape))
-
-
-def content_bias_gradient(grad_q: Any, positions: Any) -> Tensor:
-    """Call this before `pass_back` adds to `grad_q`."""
-    return grad_q.sum((0, 2), dtype=checks.working_dtype(grad_q)).to(positions.content_bias.dtype)
+@lru_cache(maxsize=1024)
+def _forming(
+    queries: tiles.Queries, setting: Setting, layout: Layout, factor: float, *tables: torch.Size
+) -> gpu.Launch:
+    sizes, form = _sizes(queries, setting, layout), _form(queries, setting, max(setting.k_grid), TUNE.get("rows", 128))
+    total = sizes["batches"] * sizes["tokens"]
+    programs = max(length * ceil_div(total // length, form.queries) for length in setting.q_grid)
+    return gpu.Launch(
+        term_kernels.terms_kernel,
+        (programs * sizes["heads"] * len(tables),),
+        **sizes,
+        **_per_axis(
+            queries=setting.q_grid, keys=setting.k_grid, rows=[table[-2] for table in tables], end=layout.starts[1:]
+        ),
+        factor=factor,
+        FORM=tiles.constants(form),
+        num_warps=TUNE.get("warps", 4),
+    )
 
 
 def form_terms(
     q: Tensor,
+    queries: tiles.Queries,
     positions: Positions,
     setting: Setting,
     layout: Layout,
@@ -255,28 +86,77 @@ def form_terms(
     codes: Tensor | None = None,
 ) -> None:
     """Fill `terms` with `factor` times each query's products with its table rows, and `codes` with the keys' codes."""
-    batches, heads, queries, size = q.shape
-    q_grid, tokens, ones = setting.q_grid, queries - setting.prefix, (1,) * (3 - len(setting.q_grid))
-    precision = tiles.precision(q.dtype, gpu.card(q))
-    form = _form(size, q.dtype, precision, setting.ratio, max(setting.k_grid), TUNE.get("rows", 128))
-    programs = max([length * ceil_div(batches * (tokens // length), form.queries) for length in q_grid])
-    gpu.launch(
-        terms_kernel,
-        (programs * heads * len(q_grid),),
+    _forming(queries, setting, layout, factor, *[table.shape for table in positions.tables])(
         tiles.view(q),
         tuple(map(tiles.broadcast_view, positions.tables)),
         tuple(map(_strided, positions.indices)),
         tuple(map(_strided, positions.position_biases)),
-        *(terms, codes, batches, heads, tokens, setting.prefix, *_steps(layout, queries)),
-        *(*q_grid, *ones, *setting.k_grid, *ones, *[table.shape[-2] for table in positions.tables], *ones),
-        *(*layout.starts[1:], *ones, factor),
-        FORM=tiles.constants(form),
-        num_warps=TUNE.get("warps", 4),
+        terms,
+        codes,
+    )
+
+
+class _AxisPlan(NamedTuple):
+    """A launch for each block of the axis's columns, and the shapes of the partial sums that they leave."""
+
+    launches: list[gpu.Launch]
+    pair_sums: tuple[int, ...]
+    bias_sums: tuple[int, ...]
+
+
+@lru_cache(maxsize=1024)
+def _passing_back(
+    queries: tiles.Queries,
+    setting: Setting,
+    layout: Layout,
+    factor: float,
+    needs: tuple[bool, ...],
+    *tables: torch.Size,
+) -> tuple[list[_AxisPlan], gpu.Launch | None]:
+    """The plan of each axis, and the launch that sums the gradients of the tables that `needs` marks."""
+    sizes, plans, summed, (batches, heads, _, size) = _sizes(queries, setting, layout), [], [], queries.shape
+    for axis, (length, keys, table) in enumerate(zip(setting.q_grid, setting.k_grid, tables, strict=True)):
+        form = _form(queries, setting, keys, TUNE.get("back_rows", 64))
+        count = ceil_div(batches * sizes["tokens"] // length, form.queries)
+        # Enough programs to fill the card, unless their partial sums would outweigh the queries that they read.
+        share = ceil_div(count, ceil_div(TUNE.get("fill", 8) * queries.card.processors, heads * length))
+        splits = ceil_div(count, max(share, form.columns // 16))
+        launches = [
+            gpu.Launch(
+                term_kernels.term_gradient_kernel,
+                (heads * splits * length,),
+                **sizes,
+                **{"queries": length, "keys": keys, "rows": table[-2], "inner": math.prod(setting.q_grid[axis + 1 :])},
+                **{"start": layout.starts[axis], "block": block, "splits": splits, "factor": factor},
+                backwards=(len(tables) - axis + block + 1) % 2,
+                FORM=tiles.constants(form),
+                num_warps=TUNE.get("back_warps", 4),
+                num_stages=TUNE.get(
+                    "back_stages", 3 if queries.dtype.itemsize == 2 and queries.card.shared_memory > 2**17 else 1
+                ),
+            )
+            for block in range(ceil_div(keys, form.columns))
+        ]
+        plans.append(
+            _AxisPlan(launches, (heads * splits, length, keys, size), (len(launches), heads, splits * length, size))
+        )
+        if needs[axis]:
+            summed.append((length, keys, table[-2], heads * splits // math.prod(table[:-2]), heads * splits))
+    if not summed:
+        return plans, None
+    names = "queries", "keys", "rows", "parts", "all_parts"
+    programs = max(rows * all_parts // parts for _, _, rows, parts, all_parts in summed)
+    return plans, gpu.Launch(
+        term_kernels.table_gradient_kernel,
+        (programs, ceil_div(size, 16), len(summed)),
+        **_per_axis(**dict(zip(names, zip(*summed, strict=True), strict=True))),
+        FORM=tiles.constants(_form(queries, setting, 16, 16)),
     )
 
 
 def pass_back(
     q: Tensor,
+    queries: tiles.Queries,
     positions: Positions,
     setting: Setting,
     layout: Layout,
@@ -289,47 +169,32 @@ def pass_back(
 
     `needs` says which of those are wanted, in the same order.
     """
-    batches, heads, queries, size = q.shape
-    card, axes, tokens = gpu.card(q), len(setting.q_grid), queries - setting.prefix
-    precision, real = tiles.precision(q.dtype, card), torch.float64 if q.dtype == torch.float64 else torch.float32
-    sizes = batches, heads, tokens, setting.prefix, *_steps(layout, queries)
-    q_view, grad_view = tiles.view(q), () if grad_q is None else tiles.view(grad_q)
+    tables, real = positions.tables, checks.working_dtype(q)
+    plans, summing = _passing_back(queries, setting, layout, factor, tuple(needs), *[table.shape for table in tables])
+    q_view, grad_view, axes = tiles.view(q), () if grad_q is None else tiles.view(grad_q), len(tables)
     grads: list[Tensor | None] = [None] * (2 * axes)
-    for axis, (table, bias) in enumerate(zip(positions.tables, positions.position_biases, strict=True)):
-        if grad_q is None and not needs[axis] and not needs[axes + axis]:
-            continue
-        length, keys, rows = setting.q_grid[axis], setting.k_grid[axis], table.shape[-2]
-        form = _form(size, q.dtype, precision, setting.ratio, keys, TUNE.get("back_rows", 64))
-        count = ceil_div(batches * (tokens // length), form.queries)
-        splits = ceil_div(count, ceil_div(count, ceil_div(TUNE.get("fill", 4) * card.processors, heads * length)))
-        blocks, programs, index = (
-            ceil_div(keys, form.columns),
-            heads * splits * length,
-            _strided(positions.indices[axis]),
-        )
-        pair_sums = q.new_empty((programs, keys, size), dtype=real) if needs[axis] else None
-        bias_sums = q.new_empty((blocks, heads, splits * length, size), dtype=real) if needs[axes + axis] else None
-        for block in range(blocks):
-            gpu.launch(
-                term_gradient_kernel,
-                (programs,),
-                *(q_view, tiles.broadcast_view(table), index, _strided(bias), grad_terms, grad_view, pair_sums),
-                None if bias_sums is None else bias_sums[block],
-                *(*sizes, length, keys, rows, math.prod(setting.q_grid[axis + 1 :]), layout.starts[axis]),
-                *(block, splits, factor),
-                FORM=tiles.constants(form),
-                num_warps=TUNE.get("back_warps", 4),
-                num_stages=TUNE.get("back_stages", 2 if q.dtype.itemsize == 2 else 1),
-            )
+    summed = []
+    for axis, plan in enumerate(plans):
+        table, index, bias = tables[axis], _strided(positions.indices[axis]), positions.position_biases[axis]
+        pair_sums = q.new_empty(plan.pair_sums, dtype=real) if needs[axis] else None
+        bias_sums = q.new_empty(plan.bias_sums, dtype=real) if needs[axes + axis] else None
+        if grad_q is not None or needs[axis] or needs[axes + axis]:
+            for launch in plan.launches:
+                launch(
+                    q_view,
+                    tiles.broadcast_view(table),
+                    index,
+                    _strided(bias),
+                    grad_terms,
+                    grad_view,
+                    pair_sums,
+                    bias_sums,
+                )
         if pair_sums is not None:
-            grads[axis] = grad_table = table.new_empty(table.shape)
-            owners = grad_table.numel() // (rows * size)
-            gpu.launch(
-                table_gradient_kernel,
-                (owners * rows, ceil_div(size, 16)),
-                *(pair_sums, index, grad_table, length, keys, rows, heads * splits // owners),
-                FORM=tiles.constants(form),
-            )
-        if bias is not None and bias_sums is not None:
-            grads[axes + axis] = bias_sums.sum((0, 2)).to(bias.dtype)
+            grads[axis] = table.new_empty(table.shape)
+            summed.append((pair_sums, index, grads[axis]))
+        if bias_sums is not None:
+            grads[axes + axis] = bias_gradient(bias_sums, bias)
+    if summing is not None:
+        summing(tuple(summed))
     return grads

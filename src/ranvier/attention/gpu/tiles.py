@@ -4,8 +4,8 @@ A head size that is not a power of two, such as 80 or 96, is held as a tuple of 
 """
 
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -42,6 +42,10 @@ class Width:
     first: int
     second: int = 0
 
+    @property
+    def padded(self) -> int:
+        return self.first + self.second
+
 
 @cache
 def width(size: int, split: bool = True) -> Width:
@@ -50,20 +54,36 @@ def width(size: int, split: bool = True) -> Width:
     return Width(size, whole // 2, rest) if split and rest < whole // 2 else Width(size, whole)
 
 
-def precision(dtype: torch.dtype, card: gpu.Card) -> str:
-    """How to multiply tiles. Three TF32 products keep float32's accuracy, as in PyTorch's own fused attention."""
-    if dtype != torch.float32 or card.vendor != "cuda" or card.capability < 80:
-        return "ieee"
-    return "tf32" if gpu.dot_precision() == "tf32" else "tf32x3"
+class Queries(NamedTuple):
+    """What launch plans depend on, of the queries. `precision` is how to multiply their tiles."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    card: gpu.Card
+    precision: str
+
+
+def describe(q: Tensor) -> Queries:
+    """Six bfloat16 products of the operands' three parts keep float32's accuracy, and run on the matrix units."""
+    card, dtype, precision = gpu.card(q), q.dtype, "ieee"
+    if dtype == torch.float32 and card.vendor == "cuda" and card.capability >= 80 and not gpu.INTERPRETED:
+        precision = "tf32" if gpu.dot_precision() == "tf32" else FULL[0]
+    return Queries(q.shape, dtype, card, precision)
+
+
+FULL = ["bf16x6"]
 
 
 def real(dtype: torch.dtype) -> Any:
     return tl.float64 if dtype == torch.float64 else tl.float32
 
 
+_broadcast_strides = lru_cache(maxsize=1024)(broadcast_strides)
+
+
 def broadcast_view(tensor: Tensor) -> tuple[Any, ...]:
     """A tensor that broadcasts to four axes, such as a mask, as a kernel argument."""
-    return tensor, broadcast_strides(tensor.shape, tensor.stride(), 4)
+    return tensor, _broadcast_strides(tensor.shape, tensor.stride(), 4)
 
 
 def view(tensor: Tensor) -> tuple[Any, ...]:
@@ -122,12 +142,22 @@ def load(rows, valid, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def store(rows, valid, pieces, WIDTH: tl.constexpr):
-    addresses, used = _piece(rows, valid, 0, WIDTH.first, WIDTH.size)
-    tl.store(addresses, pieces[0], used)
-    if WIDTH.second:
-        rest, rest_used = _piece(rows, valid, WIDTH.first, WIDTH.second, WIDTH.size)
-        tl.store(rest, pieces[1], rest_used)
+def store(rows, valid, pieces, WIDTH: tl.constexpr, ADD: tl.constexpr = False):
+    for piece in tl.static_range(len(pieces)):
+        addresses, used = _piece(rows, valid, piece * WIDTH.first, pieces[piece].shape[1], WIDTH.size)
+        if ADD:
+            tl.atomic_add(addresses, pieces[piece], used, sem="relaxed")
+        else:
+            tl.store(addresses, pieces[piece], used)
+
+
+@triton.jit
+def prefetch(tensor, batch, head, rows, count, WIDTH: tl.constexpr):
+    """Ask for rows of a `view` in the L2 cache."""
+    LINE: tl.constexpr = 1024 // tensor[0].dtype.element_ty.primitive_bitwidth
+    columns = tl.minimum(tl.arange(0, 2)[None, :] * LINE, WIDTH.size - 1)
+    addresses = entries(tensor, batch, head, tl.minimum(rows, count - 1)[:, None], columns)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [addresses], tl.int32, False, 1)
 
 
 @triton.jit
@@ -141,6 +171,12 @@ def zeros(ROWS: tl.constexpr, WIDTH: tl.constexpr, REAL: tl.constexpr):
 @triton.jit
 def scaled(pieces, factor):
     return [piece * factor for piece in pieces]
+
+
+@triton.jit
+def in_registers(pieces):
+    """Hopper reads a product's left side from shared memory each time, if it comes straight from a load."""
+    return [piece + tl.zeros_like(piece) for piece in pieces]
 
 
 @triton.jit
