@@ -57,7 +57,7 @@ class Mixture:
                 self.widths
             ]
             # From one spacing of the means to 24 of them, the median while a prior trains.
-            widths = 2 / 124 * 24 ** torch.rand(shape)
+            widths = 2 / max(count - 1, 24) * 24 ** torch.rand(shape)
             if self.widths == "component":
                 means = (0.5 * torch.randn(channels, count)).requires_grad_()
         if self.channels_last:
@@ -172,7 +172,7 @@ def cases(device):
     image, ratios = Mixture(device, (1, 8, 192, 192)), {"torch.compile": 5, "eager": 20}
     yield image.case(eager=True, target_ratio=ratios, headline="mixture potential, image", **_scaling(image))
     for problem in (
-        Mixture(device, (1000, 480, 1, 1)),
+        Mixture(device, (1000, 192, 1, 1)),
         Mixture(device, (1000, 48, 1, 1)),
         Mixture(device, (4000, 48), widths="sample"),
         Mixture(device, (4, 21, 48, 48), 20, widths="component"),

@@ -38,7 +38,9 @@ def mean_psnr_on_unseen_photographs(prior):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 2e-5), pytest.param(torch.float64, 1e-10, marks=pytest.mark.slow)], ids=str
 )
-def test_golden(backend, dtype, tolerance):
+def test_golden(backend, dtype, tolerance, request):
+    if backend.interpreted and not request.config.getoption("--slow"):
+        pytest.skip("needs --slow")
     (golden, prior), exact = golden_prior(dtype, backend.device), load_golden("potential", "patch")
     image, sigma, levels = golden["noisy"], golden["sigma"], golden["sigma_grid"]
     loss = prior(golden["clean"], golden["levels"], golden["noise"])

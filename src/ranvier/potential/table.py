@@ -5,7 +5,7 @@ that fails holds NaN, and the elements that fall in it are summed directly.
 """
 
 from ranvier.potential.mixture import HIGHEST, LOWEST, NARROWEST, WIDEST, derivatives, fetch, summarise
-from ranvier.runtime.maths import xp
+from ranvier.runtime.maths import staged, xp
 
 #: Numbers in a cell: the cubic of the activation, the left edge and the potential there, and padding.
 CELL = 8
@@ -14,6 +14,7 @@ MARGIN = 3.0  # how many widths beyond the means they reach
 TOLERANCE = 3e-6
 
 
+@staged
 def extent(mixture):
     """The middle of the even cells, and half their span."""
     lowest, highest = fetch(mixture, LOWEST), fetch(mixture, HIGHEST)
@@ -21,6 +22,7 @@ def extent(mixture):
     return 0.5 * (lowest + highest), 0.5 * (highest - lowest) + MARGIN * width
 
 
+@staged
 def cell_of(x, middle, reach, cells):
     """The index of the cell that holds `x`, plus a fraction. It is within the table whatever `x` is."""
     away = xp.abs(x - middle) * (1.0 / reach)
@@ -30,6 +32,7 @@ def cell_of(x, middle, reach, cells):
     return xp.where((place > 0.0) & (place < cells), place, 0.0)
 
 
+@staged
 def edge_of(cell, middle, reach, cells):
     """The inverse of `cell_of`. The outermost edges are infinite, so their cells fail."""
     place = (2.0 * cell - cells) / cells
@@ -38,6 +41,7 @@ def edge_of(cell, middle, reach, cells):
     return middle + xp.where(place < 0.0, -away, away) * reach
 
 
+@staged
 def interpolate(x, cubic, edge, base):
     """The potential and the activation from a cell."""
     c0, c1, c2, c3 = cubic
