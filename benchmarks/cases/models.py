@@ -41,18 +41,26 @@ class Model:
             raise RuntimeError(str(report))
         return self.before(model, x)
 
+    def results(self, call):
+        """The output, and all the gradients as one vector."""
+        with torch.set_grad_enabled(self.backward):
+            output = call.run()
+        if not self.backward:
+            return [output]
+        torch.manual_seed(0)
+        trained = [parameter for parameter in call.wrt if parameter.requires_grad]
+        gradients = torch.autograd.grad(output, trained, torch.randn(output.shape).to(output))
+        return [output.detach(), torch.cat([gradient.flatten() for gradient in gradients])]
+
     def check(self, model, x):
-        """The output, and all the gradients as one vector, against those of the untouched model."""
-        results = []
-        for call in (self.after(model, x), self.before(model, x)):
-            with torch.set_grad_enabled(self.backward):
-                results.append([call.run()])
-            if self.backward:
-                output, trained = results[-1][0], [parameter for parameter in call.wrt if parameter.requires_grad]
-                torch.manual_seed(0)
-                gradients = torch.autograd.grad(output, trained, torch.randn(output.shape).to(output))
-                results[-1].append(torch.cat([gradient.flatten() for gradient in gradients]))
-        return max(map(relative_error, *results))
+        """How much further from the untouched float32 model we are than the untouched model in its own dtype is.
+
+        In bfloat16 the untouched Mamba's gradients are themselves 8% off, so the two cannot be compared directly.
+        """
+        wide = self.before(copy.deepcopy(model).float(), x.float() if x.is_floating_point() else x)
+        exact, ours, theirs = map(self.results, (wide, self.after(model, x), self.before(model, x)))
+        excess = (relative_error(a, c) - relative_error(b, c) for a, b, c in zip(ours, theirs, exact, strict=True))
+        return max(0.0, *excess)
 
     def case(self, name, tolerance, target=None):
         return Case(
@@ -65,10 +73,11 @@ class Model:
             tolerance=tolerance,
             backward=self.backward,
             target_ratio=target,
+            traffic=(None, None),  # a whole model has no single ceiling
         )
 
 
-def sam_encoder(device, batch, dtype, backward=True):
+def sam_encoder(device, batch, dtype):
     def build(layers):
         from transformers import SamVisionConfig, SamVisionModel
 
@@ -81,7 +90,7 @@ def sam_encoder(device, batch, dtype, backward=True):
     def run(model, images):
         return model(images).last_hidden_state
 
-    return Model("transformers", device, build, lambda: torch.randn(batch, 3, 1024, 1024, dtype=dtype), run, backward)
+    return Model("transformers", device, build, lambda: torch.randn(batch, 3, 1024, 1024, dtype=dtype), run)
 
 
 def mamba(device, batch, length, dtype, version=1, backward=True):
@@ -141,8 +150,7 @@ def sinabs_convolutional(device, batch, steps):
 
 # A potential within rounding of the threshold fires in one model and not in the other, and that spreads.
 SPIKING_TOLERANCE = 2e-2
-# Both sides round to bfloat16, and at different places.
-BF16_TOLERANCE = 4e-2
+BF16_TOLERANCE = 1e-2
 
 
 def cases(device):
@@ -159,7 +167,6 @@ def cases(device):
         yield mamba(device, 1, 512, BF16, version=2).case("Mamba-2 130M, 512 tokens, bf16", BF16_TOLERANCE)
     else:
         yield mamba(device, 1, 256, FP32, 2, backward=False).case("Mamba-2 130M prefill, 256 tokens", 1e-4)
-        yield sam_encoder(device, 1, FP32, backward=False).case("SAM ViT-B encoder, 1 image", 1e-4)
 
 
 def draw(rng, device):

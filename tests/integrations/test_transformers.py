@@ -56,6 +56,16 @@ def test_mamba_generates_the_same_tokens(backend, kind, beams):
 
 
 @pytest.mark.backends("reference")
+@torch.no_grad()
+def test_a_long_prefill_matches_and_still_calls_hooks(backend):
+    plain, fused = twins(language_model("Mamba", "cpu").eval(), 2)
+    for model in (plain, fused):
+        model.backbone.layers[0].mixer.out_proj.register_forward_hook(lambda layer, inputs, output: -output)
+    tokens = torch.randint(VOCABULARY, (2, 40))
+    assert_close(fused(tokens).logits, plain(tokens).logits, TOLERANCE)
+
+
+@pytest.mark.backends("reference")
 @pytest.mark.parametrize("kind", ["Mamba", "Mamba2"])
 def test_a_prompt_fed_in_pieces_equals_one_call_gradients_included(backend, kind):
     plain, fused = twins(language_model(kind, "cpu").eval(), 2)

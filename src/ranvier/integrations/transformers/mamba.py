@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.models.mamba import modeling_mamba as mamba
 from transformers.models.mamba2 import modeling_mamba2 as mamba2
@@ -17,6 +17,8 @@ from ranvier.scan.convolution.functional import WIDEST
 
 # Its name changed in transformers 5.25.
 _GATED_NORM = getattr(mamba2, "Mamba2RMSNormGated", None) or vars(mamba2)["MambaRMSNormGated"]
+_HAS_ONEDNN_BESIDE_MKL = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+_FEWEST_ROWS_FOR_ONEDNN = 64
 
 
 class _Mixer(Fused):
@@ -34,9 +36,9 @@ class _Mixer(Fused):
         if (stored is not None and stored.record_past) or any(isinstance(own, Tensor) for own in kwargs.values()):
             return super().forward(hidden_states, cache, attention_mask, **kwargs)  # type: ignore[misc]
         state = stored.recurrent_states[0] if stored is not None and stored.has_previous_state[0] else None
-        projected = self.in_proj(mamba.apply_mask_to_padding_states(hidden_states, attention_mask))
+        projected = _project(self.in_proj, mamba.apply_mask_to_padding_states(hidden_states, attention_mask))
         y = self.mix(projected, state, cache, attention_mask)
-        return self.out_proj(y.to(hidden_states.dtype))
+        return _project(self.out_proj, y.to(hidden_states.dtype))
 
     def convolve(self: Any, x: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
         length = x.shape[1]
@@ -48,6 +50,22 @@ class _Mixer(Fused):
         )
         x = x.mT if silu else self.act(x.mT)
         return mamba.apply_mask_to_padding_states(x if x.shape[1] == length else x[:, -length:], mask)
+
+
+def _project(linear: Any, x: Tensor) -> Tensor:
+    """`linear(x)`. These products are most of a CPU prefill, and on AMD cores MKL takes 2 to 3x as long as oneDNN."""
+    if (
+        x.is_cpu
+        and _HAS_ONEDNN_BESIDE_MKL
+        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+        and x.shape[0] * x.shape[1] >= _FEWEST_ROWS_FOR_ONEDNN
+        and torch.backends.mkldnn.enabled
+        and is_plain(linear, nn.Linear)
+        and type(linear.weight) is nn.Parameter
+        and x.dtype == linear.weight.dtype == torch.float32
+    ):
+        return torch.ops.mkldnn._linear_pointwise(x, linear.weight, linear.bias, "none", [], "")
+    return linear(x)
 
 
 def _start(state: Tensor | None) -> Tensor | None:
