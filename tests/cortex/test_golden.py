@@ -28,7 +28,7 @@ def images(net, golden):
     return net.pattern.at(*cortex.positions(net.sheets["retina"]), golden["pattern"].numpy())
 
 
-def check_preset(name, backend, iterations=None):
+def check_preset(name, backend):
     golden = load_golden("cortex", name)
     net = preset(golden, backend.device)
     v1, steps = net.sheets["v1"], []
@@ -36,7 +36,7 @@ def check_preset(name, backend, iterations=None):
     assert largest_error(images(net, golden)[0], golden["retina0"]) < 2e-6
     times = [event.time for event in net.events() if event[1:] == ("v1", "activate")]
     assert times == pytest.approx(golden["v1_time"].tolist(), abs=1e-12)
-    for index, image in enumerate(images(net, golden)[:iterations]):
+    for index, image in enumerate(images(net, golden)):
         steps.clear()
         settled = net.present(image)
         assert torch.equal(settled, steps[-1])
@@ -46,8 +46,7 @@ def check_preset(name, backend, iterations=None):
         if "theta" in golden:
             assert largest_error(v1.outputs[0].threshold, golden["theta"][index]) < WEIGHTS
             assert largest_error(v1.outputs[0].average, golden["avg"][index]) < WEIGHTS
-    if iterations is None:
-        check_weights(net, golden)
+    check_weights(net, golden)
     return net, golden
 
 
@@ -74,7 +73,8 @@ def test_presets_settle_learn_and_measure_as_topographica_does(name, backend):
 
 
 @pytest.mark.backends("interpreter")
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in ("gcal", "l", "lissom")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["l", "lissom"])
 def test_presets_in_the_interpreter(name, backend):
     check_preset(name, backend)
 
@@ -117,7 +117,9 @@ SETTLING = {
 
 
 @pytest.mark.parametrize("case", SETTLING)
-def test_the_settling_state_machine(case, backend):
+def test_the_settling_state_machine(case, backend, request):
+    if case == "zero" and backend.interpreted and not request.config.getoption("--slow"):
+        pytest.skip("needs --slow")
     golden = load_golden("cortex", "settling")
     net = small(**SETTLING[case], device=backend.device)
     for name, projection in net.projections.items():

@@ -89,13 +89,22 @@ def _present(corner):
 
 
 @staged
-def _on_sheet(own, run, wraps, turn):
+def _turns(own, run):
+    """The first and last move by the source's width that brings some of a run onto it. Only periodic runs need any."""
+    if not ANY_PERIODIC:
+        return 0, 0
+    col = own[COL] + (run[0] & 0xFFFF) - BIAS
+    return xp.where(col + (run[1] & 15) > own[SOURCE_COLS], -1, 0), xp.where(col < 0, 1, 0)
+
+
+@staged
+def _on_sheet(own, run, turn):
     """The part of a run that is on the source after `turn` moves by its width: first cell, first entry and length."""
     rows, cols = own[SOURCE_ROWS], own[SOURCE_COLS]
     row, col = own[ROW] + (run[0] >> 16) - BIAS, own[COL] + (run[0] & 0xFFFF) - BIAS + turn * cols
     if not ANY_PERIODIC:
         return row * cols + col, run[1] >> 4, run[1] & 15
-    row = row + wraps * xp.where(row < 0, rows, xp.where(row < rows, 0, -rows))
+    row = row + xp.where(row < 0, rows, xp.where(row < rows, 0, -rows))
     skipped = xp.maximum(-col, 0)
     return row * cols + col + skipped, (run[1] >> 4) + skipped, xp.minimum(run[1] & 15, cols - col) - skipped
 
@@ -114,13 +123,14 @@ def _weighted_sum(weights, values, length):
 
 
 def _respond(tables, source, tile, image):
-    tiles, runs, _, packed, wraps = tables
+    tiles, runs, _, packed = tables
     own = tiles + tile * TILE_COLUMNS
     source, weights = source + image * own[SOURCE_ROWS] * own[SOURCE_COLS], _weights(own, packed)
     total = xp.full(0.0)
-    for turn in range(-wraps, wraps + 1):
-        for run in range(own[FIRST_RUN], own[FIRST_RUN] + own[RUNS]):
-            cell, entry, length = _on_sheet(own, runs + 2 * run, wraps, turn)
+    for run in range(own[FIRST_RUN], own[FIRST_RUN] + own[RUNS]):
+        first, last = _turns(own, runs + 2 * run)
+        for turn in range(first, last + 1):
+            cell, entry, length = _on_sheet(own, runs + 2 * run, turn)
             values = xp.load(source + cell, length)
             if xp.any(values != 0.0):
                 total += _weighted_sum(weights + entry * LANES, values, length)
@@ -193,12 +203,13 @@ def _learn_kernel(task, extent, pupils, activity, mask, masked, normalise):
         return
     total = xp.full(0.0)
     for index in range(len(pupils)):
-        (table, runs, lanes, packed, wraps), source, rate, _ = pupils[index]
+        (table, runs, lanes, packed), source, rate, _ = pupils[index]
         own = table + tile * TILE_COLUMNS
         weights = _weights(own, packed)
-        for turn in range(-wraps, wraps + 1):
-            for run in range(own[FIRST_RUN], own[FIRST_RUN] + own[RUNS]):
-                cell, entry, length = _on_sheet(own, runs + 2 * run, wraps, turn)
+        for run in range(own[FIRST_RUN], own[FIRST_RUN] + own[RUNS]):
+            first, last = _turns(own, runs + 2 * run)
+            for turn in range(first, last + 1):
+                cell, entry, length = _on_sheet(own, runs + 2 * run, turn)
                 # Summing run by run keeps the rounding error of a large field small.
                 part = xp.full(0.0)
                 for i in range(length):
@@ -210,7 +221,7 @@ def _learn_kernel(task, extent, pupils, activity, mask, masked, normalise):
     if normalise:
         scale = xp.where((post != 0.0) & (total != 0.0), 1.0 / total, 1.0)
         for index in range(len(pupils)):
-            (table, _, _, packed, _), _, _, frozen = pupils[index]
+            (table, _, _, packed), _, _, frozen = pupils[index]
             own = table + tile * TILE_COLUMNS
             for entry in range(0 if frozen else own[ENTRIES]):
                 at = packed + (own[FIRST_WEIGHT] + entry) * LANES
@@ -219,7 +230,7 @@ def _learn_kernel(task, extent, pupils, activity, mask, masked, normalise):
 
 def _tables(projection: BaseProjection) -> tuple[Any, ...]:
     layout = projection.layout
-    return layout.tiles, layout.runs, layout.lanes, projection.packed, int(layout.source.periodic)
+    return layout.tiles, layout.runs, layout.lanes, projection.packed
 
 
 def _launch(kernel: Any, parts: Any, activity: Tensor, *args: Any, **constants: Any) -> Launch:
