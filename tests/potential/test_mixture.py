@@ -135,26 +135,32 @@ def test_more_channels_than_a_grid_axis_holds(backend):
 
 
 @pytest.mark.backends("numba", "cuda")
-@settings(max_examples=60, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
-@given(
-    sizes=st.tuples(st.sampled_from([1, 2, 19, 300]), st.sampled_from([1, 3, 18]), st.sampled_from([1, 2, 9])),
-    rest=st.sampled_from([(), (1, 1), (5,), (3, 7), (17, 16)]),
-    kept=st.lists(st.tuples(*[st.booleans()] * 3), min_size=3, max_size=3),
-    seed=st.integers(0, 1000),
-)
-def test_any_broadcast_and_order_of_axes(backend, sizes, rest, kept, seed):
-    torch.manual_seed(seed)
-    shape = (*sizes[:2], *rest) if sizes[0] < 300 else (*sizes[:2], *rest[:1])
-    order = torch.randperm(len(shape))
-    x = torch.randn([shape[axis] for axis in order]).permute(order.argsort().tolist())
-    shapes = [[size if keep else 1 for size, keep in zip(sizes, own, strict=True)] for own in kept]
-    parameters = torch.rand(shapes[0]) + 0.1, torch.randn(shapes[1]), torch.rand(shapes[2]) + 0.3
-    inputs = [tensor.to(backend.device) for tensor in (x, *parameters)]
-    for found, expected in zip(everything(*inputs), exactly(everything, *inputs), strict=True):
-        # A parameter's gradient may be one sum of terms that cancel.
-        assert (found - expected).abs().max() <= 2e-5 * expected.abs().max() + 2e-6 * math.sqrt(
-            x.numel() / found.numel()
-        )
+@pytest.mark.parametrize("draws", [30, pytest.param(1000, marks=pytest.mark.slow)])
+def test_any_broadcast_and_order_of_axes(backend, draws):
+    @settings(
+        max_examples=draws, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+    )
+    @given(
+        sizes=st.tuples(st.sampled_from([1, 2, 19, 300]), st.sampled_from([1, 3, 18]), st.sampled_from([1, 2, 9, 17])),
+        rest=st.sampled_from([(), (1, 1), (5,), (3, 7), (17, 16)]),
+        kept=st.lists(st.tuples(*[st.booleans()] * 3), min_size=3, max_size=3),
+        spread=st.sampled_from([1, 1, 5]),
+        seed=st.integers(0, 1000),
+    )
+    def check(sizes, rest, kept, spread, seed):
+        torch.manual_seed(seed)
+        shape = (*sizes[:2], *rest) if sizes[0] < 300 else (*sizes[:2], *rest[:1])
+        order = torch.randperm(len(shape))
+        x = spread * torch.randn([shape[axis] for axis in order]).permute(order.argsort().tolist())
+        shapes = [[size if keep else 1 for size, keep in zip(sizes, own, strict=True)] for own in kept]
+        parameters = torch.rand(shapes[0]) + 0.1, torch.randn(shapes[1]), torch.rand(shapes[2]) + 0.3
+        inputs = [tensor.to(backend.device) for tensor in (x, *parameters)]
+        for found, expected in zip(everything(*inputs), exactly(everything, *inputs), strict=True):
+            # A parameter's gradient may be one sum of terms that cancel.
+            rounding = 2e-6 * spread**2 * math.sqrt(x.numel() / found.numel())
+            assert (found - expected).abs().max() <= 2e-5 * expected.abs().max() + rounding
+
+    check()
 
 
 @kernels
