@@ -215,10 +215,12 @@ class RelativeAttention(nn.Module):
 
     def _project(self, x: Tensor, first: int, count: int) -> tuple[Tensor, ...]:
         """`count` of q, k and v, from number `first` on, as views of one product."""
+        rows = slice(first * self.proj.in_features, (first + count) * self.proj.in_features)
         if count == 3:
             packed = self.qkv(x)
+        elif type(self.qkv) is not nn.Linear:  # an adapter, whose weight is not all of it
+            packed = self.qkv(x)[..., rows]
         else:
-            rows = slice(first * self.proj.in_features, (first + count) * self.proj.in_features)
             packed = nn.functional.linear(
                 x, self.qkv.weight[rows], None if self.qkv.bias is None else self.qkv.bias[rows]
             )

@@ -5,6 +5,8 @@ tile of scores gets its terms from one more matrix product, of those columns wit
 
 - On a small grid, tiles are runs of keys and every tile uses all the columns.
 - On a large grid, tiles are 8-row patches of the grid. A patch needs only 16 or 32 columns, and all have one code.
+
+On a single axis no terms are stored: each tile forms its own from a band of the table.
 """
 
 import math
@@ -46,7 +48,7 @@ def choose(k_grid: Sequence[int], patches: bool = True) -> Layout:
     for size in k_grid:
         starts.append(starts[-1] + ceil_div(size, GROUP))
     columns = round_up(starts[-1], 2) * GROUP
-    if len(k_grid) == 1 or columns <= 32 or not patches:
+    if columns <= 32 or not patches:
         return Layout(False, (*starts[:-1], columns // GROUP))
     if columns <= MOST_COLUMNS and (len(k_grid) == 3 or _patch_waste(k_grid) > 1.1):
         return Layout(False, (*starts[:-1], columns // GROUP))
@@ -57,14 +59,7 @@ def choose(k_grid: Sequence[int], patches: bool = True) -> Layout:
 def is_compact(q_grid: Sequence[int], k_grid: Sequence[int]) -> bool:
     """Whether the terms are much smaller than the scores, as they are unless one axis holds nearly all the tokens."""
     pairs = sum([queries * keys for queries, keys in zip(q_grid, k_grid, strict=True)])
-    if pairs > min(32 * (math.prod(q_grid) + math.prod(k_grid)), 2**30):
-        return False
-    return len(k_grid) > 1 or k_grid[0] <= MOST_COLUMNS
-
-
-def is_band(q_grid: Sequence[int], k_grid: Sequence[int]) -> bool:
-    """Whether this is one long axis. Its terms are never stored: the kernels form each tile's from the table."""
-    return len(k_grid) == 1 and not is_compact(q_grid, k_grid)
+    return len(k_grid) > 1 and pairs <= min(32 * (math.prod(q_grid) + math.prod(k_grid)), 2**30)
 
 
 def term_dtype(dtype: torch.dtype) -> torch.dtype:

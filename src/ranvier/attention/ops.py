@@ -59,13 +59,13 @@ def _attention_results(operands: Sequence[Any], sizes: Any, factors: Any, backen
     """The output, and what the backward pass keeps: the softmax's statistics and, on a GPU, the terms and codes."""
     q, k, v, mask = operands[:4]
     batch, heads, queries, _ = q.shape
-    rows, (q_grid, k_grid) = layout.round_up(queries, 16), _setting(sizes, factors)[:2]
+    rows, k_grid = layout.round_up(queries, 16), sizes[(len(sizes) + 3) // 2 :]
     statistics = 2 if backend == "numba" or (mask is not None and mask.dtype != torch.bool) else 1
     results = [
         layout.rows_like(q, v.shape[3]),
         q.new_empty((batch * heads, statistics, rows), dtype=checks.working_dtype(q)),
     ]
-    if backend == "triton" and k_grid and not layout.is_band(q_grid, k_grid):
+    if backend == "triton" and len(k_grid) > 1:
         chosen, dtype = layout.choose(k_grid), layout.term_dtype(q.dtype)
         results.append(q.new_empty((batch * heads, rows * chosen.columns), dtype=dtype))
         if not chosen.patches:

@@ -1,4 +1,4 @@
-"""The GPU's way for grids on which one axis holds nearly all the tokens.
+"""The GPU's way for grids on which one axis holds nearly all the tokens, where bands do not apply.
 
 There a query has about as many axis terms as scores. So the queries go in slabs: each slab's terms are summed into a
 mask for the attention kernel, and are formed again for the backward pass. Memory stays linear in the tokens.
@@ -20,17 +20,26 @@ SLAB_SCORES = 2**25
 _LEAST_QUERIES = 128
 
 
+def _shifted(q: Tensor, bias: Tensor | None) -> Tensor:
+    wide = q.to(checks.working_dtype(q))
+    return wide if bias is None else wide + bias.to(wide.dtype)[:, None]
+
+
+def _products(q: Tensor, axis: int, positions: Positions, setting: Setting) -> Tensor:
+    """Each query's term for every row of an axis's table."""
+    shifted = _shifted(q, positions.position_biases[axis])
+    return shifted @ (setting.rel_scale * positions.tables[axis].to(shifted.dtype)).mT
+
+
 def _bias(q: Tensor, first: int, keys: int, positions: Positions, setting: Setting) -> Tensor:
     """The summed terms of the queries `q`, of which the first is number `first`, against the first `keys` keys."""
-    dtype, prefix = checks.working_dtype(q), setting.prefix
+    prefix = setting.prefix
     i = torch.arange(first - prefix, first - prefix + q.shape[2], device=q.device)[:, None]
     j = torch.arange(-prefix, keys - prefix, device=q.device)
     terms = []
     for axis, table in enumerate(positions.tables):
-        index, bias = positions.indices[axis], positions.position_biases[axis]
+        index, products = positions.indices[axis], _products(q, axis, positions, setting)
         p, r = coordinates(setting.q_grid, axis, i), coordinates(setting.k_grid, axis, j)
-        shifted = q.to(dtype) if bias is None else q.to(dtype) + bias.to(dtype)[:, None]
-        products = shifted @ (setting.rel_scale * table.to(dtype)).mT
         if index is None:
             rows = rows_between(setting.ratio, p, r, setting.q_grid[axis], setting.k_grid[axis])
         else:
@@ -73,6 +82,10 @@ def attention(
 
 
 def logits(q: Tensor, k: Tensor, positions: Positions, hidden: Tensor | None, setting: Setting) -> Tensor:
-    shifted = q if positions.content_bias is None else (q + positions.content_bias[:, None]).to(q.dtype)
-    total = torch.add(_bias(q, 0, k.shape[2], positions, setting), shifted @ k.mT, alpha=setting.scale)
-    return (total if hidden is None else torch.add(total, hidden, alpha=HIDDEN)).to(q.dtype)
+    content = (_shifted(q, positions.content_bias) * setting.scale).to(q.dtype) @ k.mT
+    if setting.ratio or setting.prefix or positions.indices[0] is not None:
+        total = content + _bias(q, 0, k.shape[2], positions, setting)
+        return (total if hidden is None else torch.add(total, hidden, alpha=HIDDEN)).to(q.dtype)
+    terms = [_products(q, axis, positions, setting) for axis in range(len(setting.q_grid))]
+    used = [term[..., : sum(sizes) - 1] for term, *sizes in zip(terms, setting.q_grid, setting.k_grid, strict=True)]
+    return ops.add(content, used, hidden, setting, "triton")

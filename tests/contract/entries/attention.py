@@ -3,28 +3,28 @@ import torch
 from ranvier import attention
 from tests.contract.entry import Entry
 
-HEADS, SIZE, WIDTH = 2, 16, 5
+HEADS, SIZE, WIDTH = 2, 16, 3
+K_GRID, KEYS = (3, 5), 15
 
 
 def grids(q):
-    """Here a length is the height of the queries' grid. The keys' grid is one row more, turned on its side."""
-    height = q.shape[-2] // WIDTH
-    return {"q_grid": (height, WIDTH), "k_grid": (WIDTH, height + 1)}
+    """Here a length is the height of the queries' grid."""
+    return {"q_grid": (q.shape[-2] // WIDTH, WIDTH), "k_grid": K_GRID}
 
 
 def score_inputs(batch, length):
     return {
         "q": torch.randn(batch, HEADS, length * WIDTH, SIZE),
-        "k": torch.randn(batch, HEADS, (length + 1) * WIDTH, SIZE),
-        "table_h": torch.randn(length + WIDTH - 1, SIZE) * 0.5,
-        "table_w": torch.randn(HEADS, length + WIDTH, SIZE) * 0.5,
+        "k": torch.randn(batch, HEADS, KEYS, SIZE),
+        "table_h": torch.randn(length + K_GRID[0] - 1, SIZE) * 0.5,
+        "table_w": torch.randn(HEADS, WIDTH + K_GRID[1] - 1, SIZE) * 0.5,
         "content_bias": torch.randn(HEADS, SIZE) * 0.5,
         "bias_w": torch.randn(HEADS, SIZE) * 0.5,
     }
 
 
 def attention_inputs(batch, length):
-    return score_inputs(batch, length) | {"v": torch.randn(batch, HEADS, (length + 1) * WIDTH, SIZE)}
+    return score_inputs(batch, length) | {"v": torch.randn(batch, HEADS, KEYS, SIZE)}
 
 
 def attend(q, k, v, table_h, table_w, bias_w, **options):
@@ -57,12 +57,22 @@ def attend_indexed(q, k, v, table_h, table_w, index_h, index_w, attn_mask):
     return attention.relative_attention(q, k, v, (table_h, table_w), index=(index_h, index_w), **options)
 
 
+def sequence_inputs(batch, length):
+    """Transformer-XL, with a memory of 3."""
+    q, k, v = (torch.randn(batch, 1, length + extra, SIZE) for extra in (0, 3, 3))
+    return {"q": q, "k": k, "v": v, "table": torch.randn(1, length + 3, SIZE) * 0.5, "bias": torch.randn(1, SIZE)}
+
+
+def attend_sequence(q, k, v, table, bias):
+    options = {"q_grid": q.shape[2], "k_grid": k.shape[2], "position_biases": bias, "is_causal": True}
+    return attention.relative_attention(q, k, v, table, **options)
+
+
 def add_inputs(batch, length):
-    queries = length * WIDTH
     return {
-        "logits": torch.randn(batch, queries, queries + WIDTH),
-        "terms_h": torch.randn(batch, queries, length + WIDTH - 1 if length else 0),
-        "terms_w": torch.randn(batch, queries, length + WIDTH),
+        "logits": torch.randn(batch, length * WIDTH, KEYS),
+        "terms_h": torch.randn(batch, length * WIDTH, length + K_GRID[0] - 1 if length else 0),
+        "terms_w": torch.randn(batch, length * WIDTH, WIDTH + K_GRID[1] - 1),
     }
 
 
@@ -78,8 +88,8 @@ REFUSED = [
     ("content_bias", lambda inputs: {"content_bias": inputs["content_bias"][0]}),
     ("index", lambda inputs: {"index": "nearest"}),
 ]
-# Triton notes which strides are multiples of 16, and these sizes agree in that.
-SIZES = {"size": (2, 5), "similar_sizes": ((3, 6), (1, 9)), "large_size": (5, 37)}
+# Kernels are compiled for a class of grids: by which sizes are multiples of 16, and by how wide the last tile is.
+SIZES = {"size": (2, 3), "similar_sizes": ((3, 5), (1, 4)), "large_size": (9, 41)}
 
 ENTRIES = [
     Entry(
@@ -87,7 +97,7 @@ ENTRIES = [
         call=attend,
         inputs=attention_inputs,
         activations=["q", "k", "v"],
-        huge_size=(64, 12),
+        huge_size=(64, 5),
         products=True,
         inductor=True,
         refused=[
@@ -115,11 +125,23 @@ ENTRIES = [
         ],
     ),
     Entry(
+        name="attention.relative_attention-sequence",
+        call=attend_sequence,
+        inputs=sequence_inputs,
+        activations=["q", "k", "v"],
+        size=(1, 11),
+        similar_sizes=((2, 64), (3, 77)),
+        large_size=(3, 300),
+        products=True,
+        thorough=False,
+        refused=[("too short", lambda inputs: {"table": inputs["table"][:, 1:]})],
+    ),
+    Entry(
         name="attention.relative_logits",
         call=score,
         inputs=score_inputs,
         activations=["q", "k"],
-        huge_size=(16, 40),
+        huge_size=(16, 5),
         products=True,
         thorough=False,
         refused=[*REFUSED, ("hidden", lambda inputs: {"hidden": inputs["q"]})],
@@ -130,7 +152,7 @@ ENTRIES = [
         call=add,
         inputs=add_inputs,
         activations=["logits", "terms_h", "terms_w"],
-        huge_size=(16, 40),
+        huge_size=(16, 5),
         thorough=False,
         refused=[
             ("q_grid", lambda inputs: {"q_grid": (4, 4)}),

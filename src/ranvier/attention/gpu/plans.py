@@ -117,7 +117,7 @@ def _tiling(problem: Problem, kernel: int, columns: int, patches: bool, bands: b
 def launch(problem: Problem, kernel: int, *gradients: bool) -> gpu.Launch:
     """`gradients` says which are wanted: (terms, table, mask) for BY_QUERIES, and (k, v) for BY_KEYS."""
     setting, k_grid, (batch, heads, queries, size) = problem.setting, problem.setting.k_grid, problem.queries.shape
-    bands = layout.is_band(setting.q_grid, k_grid)
+    bands = len(k_grid) == 1
     chosen = layout.choose(k_grid) if k_grid and not bands else layout.Layout(False, (0,))
     tiling = _tiling(problem, kernel, 32 if chosen.patches else chosen.columns, chosen.patches, bands)
     planes, height, width = (1, 1, 1, *k_grid)[-3:]
