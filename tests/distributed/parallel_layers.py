@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 import ranvier
-from ranvier import potential, scan, spiking
+from ranvier import attention, potential, scan, spiking
 from tests.support import assert_close
 
 BATCH, STEPS, WIDTH = 4, 6, 16
@@ -26,7 +26,11 @@ class Probe(nn.Module):
         self.entry, self.layer = nn.Linear(WIDTH, WIDTH), layer
 
     def forward(self, x):
-        return tree_leaves(self.layer(self.entry(x)))[0].square().mean()
+        x = self.entry(x)
+        if isinstance(self.layer, potential.PatchPrior):
+            clean, noise = x[:, :2].unflatten(2, (4, 4)).unbind(1)
+            return self.layer(0.1 * clean, torch.full((len(x),), 0.2), noise)
+        return tree_leaves(self.layer(x))[0].square().mean()
 
 
 def layers():
@@ -42,6 +46,10 @@ def layers():
     yield spiking.SlidingPSN(3), False
     yield scan.Mamba(WIDTH), False
     yield scan.Mamba2(WIDTH, 16, headdim=8), False
+    yield scan.MinGRU(WIDTH, WIDTH), False
+    yield scan.LRU(WIDTH, 8), False
+    yield attention.RelativeAttention(WIDTH, 2, (2, 3), biases=True), False
+    yield potential.PatchPrior(4, 9), False
     yield potential.MixturePotential.on_grid(STEPS, 9, 6.0, learn_means=True, learn_widths=True), False
 
 
@@ -51,6 +59,9 @@ def train(model, batches):
         optimizer.zero_grad()
         model(batch).backward()
         optimizer.step()
+        for layer in model.modules():
+            if isinstance(layer, potential.PatchPrior):
+                layer.project_()
     found = [(parameter.detach(), parameter.grad) for parameter in model.parameters() if parameter.requires_grad]
     return [part.full_tensor() if isinstance(part, DTensor) else part for pair in found for part in pair]
 

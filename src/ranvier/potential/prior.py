@@ -16,6 +16,7 @@ from ranvier.potential.layers import peaked_grid
 from ranvier.potential.projections import project_to_orthogonal, project_to_simplex
 from ranvier.runtime import backends, checks, extras
 from ranvier.runtime.ops import wants_gradient
+from ranvier.runtime.sharding import rewrite_
 
 SHIPPED = Path(__file__).with_name("prior.safetensors")
 LARGEST_SIZE = 32
@@ -109,17 +110,19 @@ class PatchPrior(nn.Module):
 
     def mixture(self, sigma: Noise = 0.0) -> tuple[Tensor, Tensor, Tensor]:
         """The weights, means and widths of the filters' responses. A `sigma` of shape (B,) gives widths per sample."""
-        mirrored = len(self.means) - self.weights.shape[1]
-        weights = torch.cat([self.weights, self.weights[:, :mirrored].flip(1)], 1) if mirrored else self.weights
         variance = sigma[..., None, None] ** 2 if isinstance(sigma, Tensor) else sigma**2
         lengths = self.filters.square().sum((1, 2))[:, None]
-        return weights, self.means, (self.base_widths**2 + lengths * variance).sqrt()
+        return self._mirrored(self.weights), self.means, (self.base_widths**2 + lengths * variance).sqrt()
+
+    def _mirrored(self, weights: Tensor) -> Tensor:
+        missing = len(self.means) - weights.shape[1]
+        return torch.cat([weights, weights[:, :missing].flip(1)], 1) if missing else weights
 
     @torch.no_grad()
     def project_(self) -> None:
         """Make the filters orthogonal and the weights a distribution again. Call it after each optimiser step."""
-        self.filters.copy_(project_to_orthogonal(self.filters))
-        self.weights.copy_(project_to_simplex(self.mixture()[0])[:, : self.weights.shape[1]])
+        rewrite_(self.filters, project_to_orthogonal)
+        rewrite_(self.weights, lambda weights: project_to_simplex(self._mirrored(weights))[:, : weights.shape[1]])
 
     def forward(self, clean: Tensor, sigma: Tensor, noise: Tensor | None = None) -> Tensor:
         """The loss of denoising score matching: the mean of |sigma * grad E(clean + sigma * noise) - noise|**2.

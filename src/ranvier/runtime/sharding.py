@@ -62,6 +62,17 @@ def shardable(rule: Callable[[Any], Rule]) -> Callable[[Function], Function]:
     return decorate
 
 
+def rewrite_(parameter: Any, function: Callable[[Tensor], Tensor]) -> None:
+    """Set `parameter` to `function` of its whole value, even if FSDP2 has sharded it. Call it with no gradient."""
+    if type(parameter).__name__ != "DTensor":
+        parameter.copy_(function(parameter))
+        return
+    from torch.distributed.tensor import distribute_tensor
+
+    whole = function(parameter.full_tensor())
+    parameter.copy_(distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None))
+
+
 def letters(count: int) -> str:
     """A letter for each of `count` independent axes."""
     return "".join(chr(ord("A") + axis) for axis in range(count))
