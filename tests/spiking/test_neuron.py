@@ -62,7 +62,7 @@ def test_every_parameter_and_state_gets_its_gradient(backend, options):
 @FUSED
 @pytest.mark.parametrize("time_dim", [0, 1, -1])
 def test_time_may_lie_on_any_axis(backend, time_dim):
-    x = draw(backend, 18, 4, 5, 20, dtype=torch.float32)
+    x = draw(backend, *((18, 2, 3, 5) if backend.interpreted else (18, 4, 5, 20)), dtype=torch.float32)
     channels = x.select(time_dim, 0).shape[1]
     assert_matches_reference(x, decay=draw(backend, channels, 1, low=0.5, high=1, dtype=x.dtype), time_dim=time_dim)
 
@@ -186,3 +186,8 @@ def test_backward_does_not_keep_the_potentials(backend):
 def test_bad_arguments_are_named(options, error, named):
     with pytest.raises(error, match=named):
         neuron(torch.ones(5, 2, 3), **options)
+
+
+@pytest.mark.backends("interpreter", "cuda")
+def test_a_long_half_precision_sequence_of_odd_width(backend):
+    assert_matches_reference(draw(backend, 260, 3, dtype=backend.half), decay=0.75)

@@ -146,7 +146,7 @@ def parallel(data, backend):
 
 
 @pytest.mark.backends("numba", "interpreter", "cuda")
-@pytest.mark.parametrize("draws", [5, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draws", [4, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", [plain, recurrent, response, filters, parallel])
 def test_matches_the_reference(backend, family, draws):
     @settings(

@@ -88,28 +88,23 @@ def _backward_kernel(
         tl.store(own + STEPS, tl.sum(bias_sums, 1), step < STEPS)
 
 
-def _tiles(rows: int, backward: bool) -> tuple[int, int, int, str, int]:
-    """Columns, warps, stages, how to multiply exactly, and programs for each processor."""
-    return 64, 4, 2, "ieee", 8
-
-
-def _constants(space: Space, dtype: torch.dtype, backward: bool) -> tuple[int, int, dict[str, Any]]:
-    """The number of tiles, of programs for each processor, and the kernels' constants."""
+def _constants(space: Space, weight: Tensor, backward: bool) -> tuple[int, dict[str, Any]]:
+    """The number of tiles, and the kernels' constants."""
     padded = next_power_of_two(space.steps)
-    rows = max(16, padded)
-    block, warps, stages, exact, programs = _tiles(rows, backward)
-    precision = gpu.dot_precision()
-    constants = {"STEPS": space.steps, "PADDED": padded, "ROWS": rows, "BLOCK": block}
-    constants |= {"num_warps": warps, "num_stages": stages}
-    constants["PRECISION"] = "ieee" if dtype == torch.float64 else exact if precision == "ieee" else precision
-    return ceil_div(space.neurons, rows // padded * block), programs, constants
+    rows, block = max(16, padded), 32 if backward else 64
+    precision = gpu.dot_precision() if weight.dtype == torch.float32 else "ieee"
+    if precision == "ieee" and weight.dtype == torch.float32 and gpu.card(weight).vendor == "cuda":
+        precision = "tf32x3"  # as exact as float32, on the matrix units
+    constants = {"STEPS": space.steps, "PADDED": padded, "ROWS": rows, "BLOCK": block, "PRECISION": precision}
+    options = {"num_warps": rows // 16 if backward else 2, "num_stages": 3}
+    return ceil_div(space.neurons, rows // padded * block), constants | options
 
 
 def forward(
     step: Any, space: Space, values: tuple[float, ...], x: Tensor, weight: Tensor, bias: Tensor, spikes: Tensor
 ) -> None:
     (layouts,), index = describe_layouts(space, ((x, spikes),))
-    tiles, _, constants = _constants(space, weight.dtype, False)
+    tiles, constants = _constants(space, weight, False)
     gpu.launch(
         _forward_kernel,
         (tiles,),
@@ -133,8 +128,8 @@ def backward(
 ) -> Tensor | None:
     """Fills `x_grad`, and returns partial sums (parts, steps, steps + 1)."""
     (layouts,), index = describe_layouts(space, ((x, grad, x if x_grad is None else x_grad),))
-    tiles, each, constants = _constants(space, weight.dtype, True)
-    programs = min(tiles, each * gpu.card(x).processors)
+    tiles, constants = _constants(space, weight, True)
+    programs = min(tiles, 16 // constants["num_warps"] * gpu.card(x).processors)
     parts = programs * constants["ROWS"] // constants["PADDED"]
     partial = weight.new_empty(parts, space.steps, space.steps + 1) if wants_weights else None
     gpu.launch(

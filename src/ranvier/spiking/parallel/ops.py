@@ -73,9 +73,9 @@ class Parallel(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         ops.refuse_double_backward("psn")
         call, (wants_input, wants_weight, wants_bias) = ctx.call, ctx.needs_input_grad[2:]
+        (x, weight, bias), wants_either = ctx.saved_tensors, wants_weight or wants_bias
         grads = parallel_backward(
-            *(call.program, ctx.values, *ctx.saved_tensors, call.time_dim, grad),
-            *(wants_input, wants_weight or wants_bias, call.backend),
+            call.program, ctx.values, x, weight, bias, call.time_dim, grad, wants_input, wants_either, call.backend
         )
         weights = grads[-1][:, :-1] if wants_weight else None, grads[-1][:, -1] if wants_bias else None
         return None, None, grads[0] if wants_input else None, *weights

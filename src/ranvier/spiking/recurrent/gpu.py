@@ -155,13 +155,14 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
-    exact_product: str = "ieee"
 
 
 def _tiles(rows: int, neurons: int, dtype: torch.dtype, card: gpu.Card) -> Tiles:
     depth = max(16, next_power_of_two(neurons))
     if rows * neurons > 1024 * card.processors and dtype == torch.float32:
-        return Tiles(32, 64, min(depth, 32), 4, 3)
+        return Tiles(32, 64, min(depth, 32), 8, 3)
+    if neurons > 512 and dtype == torch.float32:
+        return Tiles(16, 32, 64, 4, 4)
     return Tiles(16, 16, min(depth, 512 // dtype.itemsize), 8, 2)
 
 
@@ -176,7 +177,7 @@ def _plan(parameters: Tensor, trail: Tensor) -> tuple[tuple[int, int], Tensor, d
     constants = {
         "STATES": states,
         "PARAMETERS": len(parameters),
-        "PRECISION": tiles.exact_product if precision == "ieee" else precision,
+        "PRECISION": precision,
         "ROWS": tiles.rows,
         "COLUMNS": tiles.columns,
         "DEPTH": tiles.depth,
