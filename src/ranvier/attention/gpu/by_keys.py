@@ -73,9 +73,6 @@ def key_gradient_kernel(
         tile, group, batch, head = scores.locate(heads, tl.cdiv(keys, FORM.keys), True)
         first_key, offsets = tile * FORM.keys, lanes
         valid = lanes < keys - first_key
-        scores.prefetch(
-            (q, grad_out), (k, v), group, heads, first_key + lanes, sizes, -1, tl.cdiv(keys, FORM.keys), FORM
-        )
         if FORM.runs:
             code_tile = tiles.load(scores.run_rows(codes, first_key, lanes, FORM), valid, FORM.columns)
     k_tile = tiles.load(tiles.rows_of(tiles.head_of(k, batch, head), first_key, offsets), valid, FORM.head)

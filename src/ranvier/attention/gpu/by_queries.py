@@ -212,7 +212,9 @@ def attention_kernel(
     rows, rate = tl.arange(0, FORM.queries), tl.full((), scale, FORM.real)
     i = first + rows
     valid = i < queries
-    scores.prefetch((q,), (k, v), group, heads, i, sizes, -1, tl.cdiv(queries, FORM.queries), FORM)
+    if FORM.prefetch:  # a head's programs start together, and so fetch all its keys at once
+        tiles.prefetch(k, batch, head, i, keys, FORM.head)
+        tiles.prefetch(v, batch, head, i, keys, FORM.values)
     q_tile = tiles.load(tiles.rows_of(tiles.head_of(q, batch, head), first, rows), valid, FORM.head)
     if FORM.held > 0:
         q_tile = tiles.in_registers(q_tile)
@@ -280,7 +282,6 @@ def query_gradient_kernel(
     rows, rate = tl.arange(0, FORM.queries), tl.full((), scale, FORM.real)
     i = first + rows
     valid = i < queries
-    scores.prefetch((q, out, grad_out), (k, v), group, heads, i, sizes, 1, tl.cdiv(queries, FORM.queries), FORM)
     grad_tile = tiles.load(tiles.rows_of(tiles.head_of(grad_out, batch, head), first, rows), valid, FORM.values)
     out_tile = tiles.load(tiles.rows_of(tiles.head_of(out, batch, head), first, rows), valid, FORM.values)
     q_tile = tiles.load(tiles.rows_of(tiles.head_of(q, batch, head), first, rows), valid, FORM.head)

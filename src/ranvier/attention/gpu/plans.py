@@ -45,7 +45,7 @@ class Form:
     dropout: bool
     held: int
     unshifted: bool
-    ahead: int
+    prefetch: bool
     term_gradient: bool = False
     table_gradient: bool = False
     mask_gradient: bool = False
@@ -75,9 +75,10 @@ TUNE: dict[str, Any] = {}
 
 # The fastest on an H100 in 16 bits, for FORWARD, BY_QUERIES and BY_KEYS.
 _FEW_KEYS = Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 4, 128), Tiling(32, 64, 4, 3, 168, 1)
-_MANY_KEYS = Tiling(128, 64, 8, 4, 128, 1), Tiling(128, 64, 8, 3, 128), Tiling(64, 64, 4, 4, None, 2)
-_WIDE_RUNS = Tiling(128, 64, 8, 2, 128), Tiling(128, 64, 8, 3, None, 2), Tiling(64, 128, 8, 3)
-_WIDE_PATCHES = Tiling(128, 64, 8, 3, 128), Tiling(64, 64, 4, 2, 168), Tiling(64, 64, 4, 2)
+_MANY_KEYS = Tiling(128, 64, 8, 4, 128, 1), Tiling(128, 64, 8, 3, 128), Tiling(64, 64, 4, 3, None, 2)
+_MANY_COLUMNS = Tiling(128, 64, 8, 2, 128), Tiling(128, 32, 8, 3, 128), Tiling(64, 64, 4, 3)
+_WIDE_RUNS = Tiling(128, 64, 8, 2, 128), Tiling(64, 32, 4, 3, 168), Tiling(32, 64, 4, 3, None, 2)
+_WIDE_PATCHES = Tiling(128, 64, 8, 3, 128), Tiling(64, 64, 4, 2, 168), Tiling(64, 64, 4, 3)
 _SQUARE = Tiling(64, 64, 4, 2)
 _SMALLER = Tiling(32, 32, 4, 2), Tiling(32, 32, 4, 1), Tiling(16, 16, 4, 1)
 
@@ -101,12 +102,14 @@ def _tiling(problem: Problem, kernel: int, columns: int, patches: bool, bands: b
     best = _SQUARE
     if dtype.itemsize == 2 and size <= 128 and card.capability == 90 and not bands:
         if size <= 64:
-            best = (_MANY_KEYS if patches else _FEW_KEYS if columns <= 32 else _WIDE_RUNS)[kernel]
+            best = (_MANY_KEYS if patches else _FEW_KEYS if columns <= 32 else _MANY_COLUMNS)[kernel]
         else:
             best = (_WIDE_PATCHES if patches else _WIDE_RUNS)[kernel]
         if size > 96 or problem.mask_dtype or problem.setting.dropout:
             best = best._replace(registers=None, held=0)
-    elif size * dtype.itemsize > 256 and not bands:
+    elif bands and (kernel != FORWARD or size * dtype.itemsize > 128):
+        best = Tiling(32, 32, 2 if size <= 64 else 4, 2)
+    elif size * dtype.itemsize > 256:
         best = Tiling(32, 64, 4, 2) if kernel == BY_KEYS else Tiling(64, 32, 4, 2)
     choices = (best, best._replace(stages=2), *_SMALLER) if dtype != torch.float64 else _SMALLER[1:]
     fitting = [t for t in choices if _shared_memory(problem, kernel, t, columns, bands) <= card.shared_memory]
@@ -161,7 +164,11 @@ def launch(problem: Problem, kernel: int, *gradients: bool) -> gpu.Launch:
         and problem.queries.dtype == torch.bfloat16
         and problem.mask_dtype is None
         and TUNE.get("unshifted", chosen.patches),
-        ahead=TUNE.get("ahead", -1),
+        prefetch=tiling == _FEW_KEYS[FORWARD]
+        and kernel == FORWARD
+        and problem.queries.card.capability == 90
+        and not bands
+        and not gpu.INTERPRETED,
     )
     if kernel == BY_QUERIES:
         form = replace(form, term_gradient=gradients[0], table_gradient=gradients[1], mask_gradient=gradients[2])

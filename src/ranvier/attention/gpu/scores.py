@@ -34,18 +34,6 @@ def locate(heads, tile_count, BACKWARDS: tl.constexpr):
 
 
 @triton.jit
-def prefetch(by_query, by_key, group, heads, rows, sizes, STEP: tl.constexpr, tile_count, FORM: tl.constexpr):
-    """Ask for the same rows of a later group, so that a program with few tiles does not wait long for each."""
-    if FORM.ahead >= 0:
-        last = tiles.divide(tl.num_programs(0), tile_count)[0] - 1
-        batch, head = tiles.divide(tl.minimum(tl.maximum(group + STEP * FORM.ahead, 0), last), heads)
-        for number in tl.static_range(len(by_query)):
-            tiles.prefetch(by_query[number], batch, head, rows, sizes[0], FORM.values if number else FORM.head)
-        for number in tl.static_range(2):
-            tiles.prefetch(by_key[number], batch, head, rows, sizes[1], FORM.values if number else FORM.head)
-
-
-@triton.jit
 def padded(queries):
     """Buffers with an entry for each query are this long, so that every head's start is aligned."""
     return (queries + 15) // 16 * 16

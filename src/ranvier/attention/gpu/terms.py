@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ranvier.attention.arguments import Positions
 from ranvier.attention.gpu import term_kernels, tiles
-from ranvier.attention.layout import Layout, round_up
+from ranvier.attention.layout import GROUP, MOST_COLUMNS, Layout, round_up
 from ranvier.attention.positions import Setting
 from ranvier.runtime import checks, gpu
 from ranvier.runtime.strides import ceil_div, next_power_of_two
 
+#: Up to this many queries on a grid, as in a window, a tile can be filled from the batch and the heads alone.
+_MOST_JOINT_TOKENS = 256
 TUNE: dict[str, Any] = {}
 
 
@@ -26,51 +28,102 @@ def bias_gradient(grad_shifted: Any, bias: Any) -> Tensor:
     return grad_shifted.sum((0, 2), dtype=checks.working_dtype(grad_shifted)).to(bias.dtype)
 
 
+class _Problem(NamedTuple):
+    queries: tiles.Queries
+    setting: Setting
+    layout: Layout
+    factor: float
+    tables: tuple[torch.Size, ...]
+    biased: bool
+
+    @property
+    def in_common(self) -> bool:
+        return not self.biased and all(math.prod(table[:-2]) == 1 for table in self.tables)
+
+    @property
+    def jointly(self) -> bool:
+        small = math.prod(self.setting.q_grid) <= _MOST_JOINT_TOKENS and self.layout.columns <= MOST_COLUMNS
+        return small and self.in_common and TUNE.get("joint", True)
+
+    @property
+    def owners(self) -> int:
+        return 1 if self.in_common else self.queries.shape[1]
+
+
+class _Sweep(NamedTuple):
+    """`groups` counts its groups of columns, and `tiles` the tiles at each coordinate for each owner."""
+
+    axes: range
+    length: int
+    inner: int
+    groups: int
+    tiles: int
+    form: term_kernels.Form
+
+
+def _problem(queries: tiles.Queries, positions: Positions, setting: Setting, layout: Layout, factor: float) -> _Problem:
+    biased = any([bias is not None for bias in positions.position_biases])  # noqa: C419
+    return _Problem(queries, setting, layout, factor, tuple([table.shape for table in positions.tables]), biased)
+
+
+def _sweeps(problem: _Problem, most_queries: int) -> list[_Sweep]:
+    """Each has the largest tiles that take 16 KB."""
+    (batches, heads, _, size), dtype, _, precision = problem.queries
+    q_grid, starts, head = problem.setting.q_grid, problem.layout.starts, tiles.width(size, split=False)
+    rows, sweeps = max(16384 // (head.first * dtype.itemsize), 16), []
+    for axes in [range(len(q_grid))] if problem.jointly else [range(axis, axis + 1) for axis in range(len(q_grid))]:
+        length = math.prod(q_grid[axes.start : axes.stop])
+        groups = starts[axes[-1]] - starts[axes[0]] + ceil_div(problem.setting.k_grid[axes[-1]], GROUP)
+        tile = min(rows, most_queries), min(max(next_power_of_two(groups * GROUP), 16), rows, MOST_COLUMNS)
+        flags = problem.in_common, problem.jointly
+        form = term_kernels.Form(head, tiles.real(dtype), precision, problem.setting.ratio, *tile, *flags)
+        count = ceil_div(batches * heads // problem.owners * math.prod(q_grid) // length, form.queries)
+        sweeps.append(_Sweep(axes, length, math.prod(q_grid[axes.stop :]), groups, count, form))
+    return sweeps
+
+
+def _per_axis(axes: Sequence[dict[str, int]]) -> dict[str, int]:
+    """Triton specialises on the numbers in a tuple, so these go one by one."""
+    return {f"{name}{axis}": axes[axis][name] if axis < len(axes) else 1 for name in axes[0] for axis in range(3)}
+
+
+def _axis(problem: _Problem, axis: int) -> dict[str, int]:
+    q_grid, k_grid = problem.setting[:2]
+    return {
+        "queries": q_grid[axis],
+        "keys": k_grid[axis],
+        "rows": problem.tables[axis][-2],
+        "start": problem.layout.starts[axis],
+    }
+
+
+def _numbers(problem: _Problem, axes: range) -> dict[str, Any]:
+    (batches, heads, count, _), prefix, patches = problem.queries.shape, problem.setting.prefix, problem.layout.patches
+    padded, groups = round_up(count, 16), problem.layout.starts[-1]
+    return {
+        **{"batches": batches, "heads": heads, "tokens": count - prefix, "prefix": prefix, "factor": problem.factor},
+        **{
+            "head_step": padded * groups,
+            "query_step": 1 if patches else groups,
+            "group_step": padded if patches else 1,
+        },
+        **_per_axis([_axis(problem, axis) for axis in axes]),
+    }
+
+
 def _strided(tensor: Tensor | None) -> tuple[Any, ...]:
     return () if tensor is None else (tensor, *tensor.stride())
 
 
-def _per_axis(**values: Sequence[int]) -> dict[str, int]:
-    """Triton specialises on the numbers in a tuple, so these go one by one."""
-    return {f"{name}{axis}": (*numbers, 1, 1)[axis] for name, numbers in values.items() for axis in range(3)}
-
-
-def _sizes(queries: tiles.Queries, setting: Setting, layout: Layout) -> dict[str, int]:
-    batches, heads, count, _ = queries.shape
-    padded, groups = round_up(count, 16), layout.starts[-1]
-    return {
-        **{"batches": batches, "heads": heads, "tokens": count - setting.prefix, "prefix": setting.prefix},
-        "head_step": padded * groups,
-        "query_step": 1 if layout.patches else groups,
-        "group_step": padded if layout.patches else 1,
-    }
-
-
-def _form(queries: tiles.Queries, setting: Setting, keys: int, most_queries: int) -> term_kernels.Form:
-    """The largest tiles that take 16 KB each."""
-    head = tiles.width(queries.shape[3], split=False)
-    rows = max(16384 // (head.first * queries.dtype.itemsize), 16)
-    columns = min(max(next_power_of_two(keys), 16), rows, 64)
-    real = tiles.real(queries.dtype)
-    return term_kernels.Form(head, real, queries.precision, setting.ratio, min(rows, most_queries), columns)
-
-
 @lru_cache(maxsize=1024)
-def _forming(
-    queries: tiles.Queries, setting: Setting, layout: Layout, factor: float, *tables: torch.Size
-) -> gpu.Launch:
-    sizes, form = _sizes(queries, setting, layout), _form(queries, setting, max(setting.k_grid), TUNE.get("rows", 128))
-    total = sizes["batches"] * sizes["tokens"]
-    programs = max(length * ceil_div(total // length, form.queries) for length in setting.q_grid)
+def _forming(problem: _Problem) -> gpu.Launch:
+    sweeps = _sweeps(problem, TUNE.get("rows", 64 if problem.layout.patches else 128))
     return gpu.Launch(
         term_kernels.terms_kernel,
-        (programs * sizes["heads"] * len(tables),),
-        **sizes,
-        **_per_axis(
-            queries=setting.q_grid, keys=setting.k_grid, rows=[table[-2] for table in tables], end=layout.starts[1:]
-        ),
-        factor=factor,
-        FORM=tiles.constants(form),
+        (max(sweep.length * sweep.tiles for sweep in sweeps) * problem.owners * len(sweeps),),
+        **_numbers(problem, range(len(problem.tables))),
+        groups=problem.layout.starts[-1],
+        FORM=tiles.constants(max(sweeps, key=lambda sweep: sweep.form.columns).form),
         num_warps=TUNE.get("warps", 4),
     )
 
@@ -86,7 +139,7 @@ def form_terms(
     codes: Tensor | None = None,
 ) -> None:
     """Fill `terms` with `factor` times each query's products with its table rows, and `codes` with the keys' codes."""
-    _forming(queries, setting, layout, factor, *[table.shape for table in positions.tables])(
+    _forming(_problem(queries, positions, setting, layout, factor))(
         tiles.view(q),
         tuple(map(tiles.broadcast_view, positions.tables)),
         tuple(map(_strided, positions.indices)),
@@ -96,62 +149,60 @@ def form_terms(
     )
 
 
-class _AxisPlan(NamedTuple):
-    """A launch for each block of the axis's columns, and the shapes of the partial sums that they leave."""
+class _SweepPlan(NamedTuple):
+    """A launch for each block of a sweep's columns, and the shapes of the partial sums that they leave."""
 
+    axes: slice
     launches: list[gpu.Launch]
     pair_sums: tuple[int, ...]
     bias_sums: tuple[int, ...]
 
 
-@lru_cache(maxsize=1024)
-def _passing_back(
-    queries: tiles.Queries,
-    setting: Setting,
-    layout: Layout,
-    factor: float,
-    needs: tuple[bool, ...],
-    *tables: torch.Size,
-) -> tuple[list[_AxisPlan], gpu.Launch | None]:
-    """The plan of each axis, and the launch that sums the gradients of the tables that `needs` marks."""
-    sizes, plans, summed, (batches, heads, _, size) = _sizes(queries, setting, layout), [], [], queries.shape
-    for axis, (length, keys, table) in enumerate(zip(setting.q_grid, setting.k_grid, tables, strict=True)):
-        form = _form(queries, setting, keys, TUNE.get("back_rows", 64))
-        count = ceil_div(batches * sizes["tokens"] // length, form.queries)
-        # Enough programs to fill the card, unless their partial sums would outweigh the queries that they read.
-        share = ceil_div(count, ceil_div(TUNE.get("fill", 8) * queries.card.processors, heads * length))
-        splits = ceil_div(count, max(share, form.columns // 16))
-        launches = [
-            gpu.Launch(
-                term_kernels.term_gradient_kernel,
-                (heads * splits * length,),
-                **sizes,
-                **{"queries": length, "keys": keys, "rows": table[-2], "inner": math.prod(setting.q_grid[axis + 1 :])},
-                **{"start": layout.starts[axis], "block": block, "splits": splits, "factor": factor},
-                backwards=(len(tables) - axis + block + 1) % 2,
-                FORM=tiles.constants(form),
-                num_warps=TUNE.get("back_warps", 4),
-                num_stages=TUNE.get(
-                    "back_stages", 3 if queries.dtype.itemsize == 2 and queries.card.shared_memory > 2**17 else 1
-                ),
-            )
-            for block in range(ceil_div(keys, form.columns))
-        ]
-        plans.append(
-            _AxisPlan(launches, (heads * splits, length, keys, size), (len(launches), heads, splits * length, size))
+def _sweep_plan(problem: _Problem, sweep: _Sweep) -> _SweepPlan:
+    (*_, size), dtype, card, _ = problem.queries
+    # Enough programs to fill the card, unless their partial sums would outweigh the queries that they read.
+    share = ceil_div(sweep.tiles, ceil_div(TUNE.get("fill", 8) * card.processors, problem.owners * sweep.length))
+    splits = ceil_div(sweep.tiles, max(share, sweep.form.columns // 16))
+    programs, columns = problem.owners * splits * sweep.length, sweep.groups * GROUP
+    launches = [
+        gpu.Launch(
+            term_kernels.term_gradient_kernel,
+            (programs,),
+            **_numbers(problem, sweep.axes),
+            length=sweep.length,
+            inner=sweep.inner,
+            groups=sweep.groups,
+            block=block,
+            splits=splits,
+            backwards=(sweep.axes.start + block + 1) % 2,  # each starts on what the one before left in the cache
+            FORM=tiles.constants(sweep.form),
+            maxnreg=TUNE.get("back_regs"),
+            num_stages=TUNE.get("back_stages", 3 if dtype.itemsize == 2 and card.shared_memory > 2**17 else 1),
         )
-        if needs[axis]:
-            summed.append((length, keys, table[-2], heads * splits // math.prod(table[:-2]), heads * splits))
+        for block in range(ceil_div(columns, sweep.form.columns))
+    ]
+    bias_sums = len(launches), problem.owners, splits * sweep.length, size
+    return _SweepPlan(slice(sweep.axes.start, sweep.axes.stop), launches, (programs, columns, size), bias_sums)
+
+
+@lru_cache(maxsize=1024)
+def _passing_back(problem: _Problem, *needs: bool) -> tuple[list[_SweepPlan], gpu.Launch | None]:
+    """The plan of each sweep, and the launch that sums the gradients of the tables that `needs` marks."""
+    sweeps, summed, q_grid = _sweeps(problem, TUNE.get("back_rows", 64)), [], problem.setting.q_grid
+    plans = [_sweep_plan(problem, sweep) for sweep in sweeps]
+    for sweep, plan in zip(sweeps, plans, strict=True):
+        for axis in filter(needs.__getitem__, sweep.axes):
+            numbers, owners = _axis(problem, axis), math.prod(problem.tables[axis][:-2])
+            numbers["start"] -= problem.layout.starts[sweep.axes.start]
+            numbers |= {"inner": math.prod(q_grid[axis + 1 : sweep.axes.stop]), "width": plan.pair_sums[1]}
+            summed.append(numbers | {"parts": plan.pair_sums[0] // (owners * q_grid[axis]), "owners": owners})
     if not summed:
         return plans, None
-    names = "queries", "keys", "rows", "parts", "all_parts"
-    programs = max(rows * all_parts // parts for _, _, rows, parts, all_parts in summed)
-    return plans, gpu.Launch(
-        term_kernels.table_gradient_kernel,
-        (programs, ceil_div(size, 16), len(summed)),
-        **_per_axis(**dict(zip(names, zip(*summed, strict=True), strict=True))),
-        FORM=tiles.constants(_form(queries, setting, 16, 16)),
+    grid = max(axis["owners"] * axis["rows"] for axis in summed), ceil_div(problem.queries.shape[3], 16), len(summed)
+    form = tiles.constants(
+        term_kernels.Form(sweeps[0].form.head, sweeps[0].form.real, "", problem.setting.ratio, 0, 0, False, False)
     )
+    return plans, gpu.Launch(term_kernels.table_gradient_kernel, grid, **_per_axis(summed), FORM=form)
 
 
 def pass_back(
@@ -169,32 +220,25 @@ def pass_back(
 
     `needs` says which of those are wanted, in the same order.
     """
-    tables, real = positions.tables, checks.working_dtype(q)
-    plans, summing = _passing_back(queries, setting, layout, factor, tuple(needs), *[table.shape for table in tables])
-    q_view, grad_view, axes = tiles.view(q), () if grad_q is None else tiles.view(grad_q), len(tables)
-    grads: list[Tensor | None] = [None] * (2 * axes)
+    count, real = len(positions.tables), checks.working_dtype(q)
+    plans, summing = _passing_back(_problem(queries, positions, setting, layout, factor), *needs[:count])
+    q_view, grad_view = tiles.view(q), () if grad_q is None else tiles.view(grad_q)
+    tables, indices = tuple(map(tiles.broadcast_view, positions.tables)), tuple(map(_strided, positions.indices))
+    grads: list[Tensor | None] = [None] * (2 * count)
     summed = []
-    for axis, plan in enumerate(plans):
-        table, index, bias = tables[axis], _strided(positions.indices[axis]), positions.position_biases[axis]
-        pair_sums = q.new_empty(plan.pair_sums, dtype=real) if needs[axis] else None
-        bias_sums = q.new_empty(plan.bias_sums, dtype=real) if needs[axes + axis] else None
-        if grad_q is not None or needs[axis] or needs[axes + axis]:
-            for launch in plan.launches:
-                launch(
-                    q_view,
-                    tiles.broadcast_view(table),
-                    index,
-                    _strided(bias),
-                    grad_terms,
-                    grad_view,
-                    pair_sums,
-                    bias_sums,
-                )
-        if pair_sums is not None:
-            grads[axis] = table.new_empty(table.shape)
-            summed.append((pair_sums, index, grads[axis]))
+    for axes, launches, pair_shape, bias_shape in plans:
+        bias = positions.position_biases[axes.start]
+        pair_sums = q.new_empty(pair_shape, dtype=real) if any(needs[axes]) else None
+        bias_sums = q.new_empty(bias_shape, dtype=real) if needs[count + axes.start] else None
+        if grad_q is not None or pair_sums is not None or bias_sums is not None:
+            for launch in launches:
+                launch(q_view, tables[axes], indices[axes], _strided(bias), grad_terms, grad_view, pair_sums, bias_sums)
+        for axis in range(axes.start, axes.stop):
+            if needs[axis]:
+                grads[axis] = positions.tables[axis].new_empty(positions.tables[axis].shape)
+                summed.append((pair_sums, indices[axis], grads[axis]))
         if bias_sums is not None:
-            grads[axes + axis] = bias_gradient(bias_sums, bias)
+            grads[count + axes.start] = bias_gradient(bias_sums, bias)
     if summing is not None:
         summing(tuple(summed))
     return grads
