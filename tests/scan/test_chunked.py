@@ -238,7 +238,15 @@ def test_empty_heads(backend, empty):
     check(ssd_inputs(2, 3, **{empty: 0}), backend)
 
 
-SHAPES = [(24, 64, 128, 1), (8, 64, 64, 8), (4, 256, 128, 4), (6, 80, 16, 2), (3, 32, 256, 1), (2, 100, 72, 2)]
+SHAPES = [
+    (24, 64, 128, 1),
+    (8, 64, 64, 8),
+    (4, 256, 128, 4),
+    (6, 80, 16, 2),
+    (3, 32, 256, 1),
+    (6, 100, 72, 2),
+    (8, 16, 16, 4),
+]
 
 
 @pytest.mark.backends("cuda")
@@ -247,4 +255,7 @@ SHAPES = [(24, 64, 128, 1), (8, 64, 64, 8), (4, 256, 128, 4), (6, 80, 16, 2), (3
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_real_sizes(backend, make, dtype, shape):
     """Compilers have got chained matrix products wrong for some tiles and dtypes, and not for others."""
-    check(make(1, 150, *shape), backend, dtype)
+    inputs = make(1, 150, *shape)
+    check(inputs, backend, dtype)
+    if "g" in inputs:
+        check(inputs | {"g": inputs["g"] * 32}, backend, dtype)

@@ -133,9 +133,6 @@ class _Chunked(torch.autograd.Function):
             grad = values.new_zeros(()).expand(values.shape)
         if final_grad is not None and options.keys_first:
             final_grad = final_grad.mT
-        grads = chunked_scan_backward(
-            *(tensors, labels, cu_seqlens, ctx.numbers, options.softplus),
-            *(kept, ungated, grad, final_grad, needs, ctx.backend),
-        )
-        remaining = iter(grads)
+        forward = (tensors, labels, cu_seqlens, ctx.numbers, options.softplus, kept, ungated)
+        remaining = iter(chunked_scan_backward(*forward, grad, final_grad, needs, ctx.backend))
         return None, None, None, None, None, *[next(remaining) if needed else None for needed in needs]

@@ -20,7 +20,7 @@ CHUNK = 64
 SPAN = 2 * CHUNK
 TABLE_ROWS = 5
 #: The most keys whose state fits on chip, by the bytes of an operand. Wider states are scanned in slices.
-MOST_KEYS = {2: 256, 4: 128, 8: 64}
+MOST_KEYS = {2: 256, 4: 128, 8: 32}
 
 
 class Operands(NamedTuple):
@@ -67,13 +67,18 @@ def slot_count(batch: int, length: int, packed: int | None, size: int) -> int:
     return packing.slot_count(packed, length, size)
 
 
+def states_shape(count: int, heads: int, channels: int, keys: int) -> tuple[int, ...]:
+    """The GPU's own runs of states have padded rows, so that all are aligned."""
+    return count, heads, channels, ceil_div(keys, 16) * 16
+
+
 def workspace(
     keys_shape: Sequence[int], heads: int, channels: int, packed: int | None, keyed: bool, dtype: torch.dtype
 ) -> list[tuple[Sequence[int], torch.dtype]]:
     """The shapes and dtypes of what a GPU's forward pass leaves for its backward pass. The states come last."""
     batch, length, groups, keys = keys_shape
     slots = slot_count(batch, length, packed, CHUNK if keyed else SPAN)
-    states = ((slots, heads, channels, ceil_div(keys, 16) * 16), dtype)
+    states = (states_shape(slots, heads, channels, keys), dtype)
     if keyed:
         decays = ((slots, heads, keys), torch.promote_types(dtype, torch.float32))
         return [((slots, heads, CHUNK, CHUNK), dtype), decays, (keys_shape, dtype), (keys_shape, dtype), states]

@@ -77,6 +77,8 @@ def convolve(
         *(strided(x), taps.contiguous(), labels, strided(grad), strided(outputs), shares, length, channels),
         dtype=dtype,
         parallel=x.numel() >= cpu.PARALLEL_WORK,
-        **{"WIDTH": width, "SILU": silu, "DIRECTION": -1 if reverse else 1},
+        WIDTH=width,
+        SILU=silu,
+        DIRECTION=-1 if reverse else 1,
     )
     return shares

@@ -90,5 +90,6 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ops.refuse_double_backward("causal_conv1d")
         needs = ctx.needs_input_grad[:3]
-        remaining = iter(causal_conv1d_backward(*ctx.saved_tensors, grad, ctx.silu, needs, ctx.backend))
+        x, weight, bias, labels, offsets = ctx.saved_tensors
+        remaining = iter(causal_conv1d_backward(x, weight, bias, labels, offsets, grad, ctx.silu, needs, ctx.backend))
         return *[next(remaining) if needed else None for needed in needs], None, None, None, None

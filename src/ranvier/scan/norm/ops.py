@@ -59,5 +59,6 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ops.refuse_double_backward("gated_rms_norm")
         needs = ctx.needs_input_grad[:3]
-        remaining = iter(gated_rms_norm_backward(*ctx.saved_tensors, grad, needs, *ctx.options))
+        x, z, weight = ctx.saved_tensors
+        remaining = iter(gated_rms_norm_backward(x, z, weight, grad, needs, *ctx.options))
         return *[next(remaining) if needed else None for needed in needs], None, None, None, None

@@ -63,7 +63,12 @@ class _Call:
 
         lanes = 64 // self.dtype.itemsize
         vectors = 1 if min(channels, keys) <= lanes else 2
-        self.constants = {"lanes": lanes, "KEYED": operands.keyed, "ROWS": 16 // vectors, "VECTORS": vectors}
+        self.constants: dict[str, Any] = {
+            "lanes": lanes,
+            "KEYED": operands.keyed,
+            "ROWS": 16 // vectors,
+            "VECTORS": vectors,
+        }
         key_pitch, channel_pitch = (ceil_div(size, 32) * 32 + lanes for size in (keys, channels))
         row = len(kernels.KEY_BLOCKS) * key_pitch + len(kernels.CHANNEL_BLOCKS) * channel_pitch
         self.scratch = cpu.Scratch((kernels.STEPS + 1) * row + 2 * key_pitch * channel_pitch, self.dtype)
@@ -114,7 +119,7 @@ def backward(
     keys = operands.keys.shape[3]
     if operands.gates is not None:
         gates = operands.gates.to(call.dtype)
-        if grads.gates is not None:
+        if grads.gates is not None and ungated is not None:
             grads.gates.copy_(torch.ops.aten.silu_backward(grad.to(call.dtype) * ungated, gates))
         grad = (grad * F.silu(gates)).to(grad.dtype)
 
@@ -150,6 +155,6 @@ def backward(
         grads.biases.copy_(step_grads.sum((0, 1)))
     if grads.skip is not None:
         grads.skip.copy_(skip_grads.sum((0, 1) if grads.skip.ndim == 2 else (0, 1, 3)))
-    for target, source in ((grads.log_gates, gate_grads), (grads.step_sizes, step_grads), (grads.initial, state_grads)):
-        if target is not None:
-            target.copy_(source)
+    for wanted, source in ((grads.log_gates, gate_grads), (grads.step_sizes, step_grads), (grads.initial, state_grads)):
+        if wanted is not None:
+            wanted.copy_(source)

@@ -145,7 +145,7 @@ def keys_kernel(
             tl.store(term + 2 * steps[:, None] + tl.arange(0, 2)[None, :], tl.join(taken, passed))
 
     pair_grads += (tl.program_id(0) // tiles_n).to(tl.int64) * (SPAN * SPAN)
-    for first in tl.range(0, SPAN, TILE_D, num_stages=1):
+    for first in tl.range(0, SPAN, TILE_D, num_stages=STAGES):
         others = (first + tl.arange(0, TILE_D)).to(INDEX)
         if query_grads is not None:
             to_keys = _pair_grads(pair_grads, steps, others, left)

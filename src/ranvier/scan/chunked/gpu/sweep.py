@@ -64,7 +64,6 @@ def sweep_kernel(
     SUMMARISE: tl.constexpr,
     STAGES: tl.constexpr,
     PREFETCH: tl.constexpr,
-    APART: tl.constexpr = False,
 ):
     """A program takes `piece` chunks of one head. To split time, first SUMMARISE what each piece adds to the state."""
     real: tl.constexpr = tl.float64 if OPERAND == tl.float64 else tl.float32
@@ -134,15 +133,9 @@ def sweep_kernel(
                 weights = _decayed_pairs(weights, table, real)
             # The output is built transposed, so that the state can stay in registers as a left-hand factor.
             output = dot(state.to(OPERAND), tl.trans(reader), None, PRECISION)
-            if APART:
-                within = dot(tl.trans(value), weights if REVERSE else tl.trans(weights), None, PRECISION)
-                output = tl.fma(
-                    output, 1.0 if KEYED else _row(table, WRITE if REVERSE else READ).to(real)[None, :], within
-                )
-            else:
-                if not KEYED:
-                    output *= _row(table, WRITE if REVERSE else READ).to(real)[None, :]
-                output = dot(tl.trans(value), weights if REVERSE else tl.trans(weights), output, PRECISION)
+            if not KEYED:
+                output *= _row(table, WRITE if REVERSE else READ).to(real)[None, :]
+            output = dot(tl.trans(value), weights if REVERSE else tl.trans(weights), output, PRECISION)
             if skip is not None:
                 output += skip_weight[:, None] * tl.trans(value).to(real)
             output = tl.trans(output)
