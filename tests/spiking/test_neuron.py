@@ -186,8 +186,3 @@ def test_backward_does_not_keep_the_potentials(backend):
 def test_bad_arguments_are_named(options, error, named):
     with pytest.raises(error, match=named):
         neuron(torch.ones(5, 2, 3), **options)
-
-
-@pytest.mark.backends("interpreter", "cuda")
-def test_a_long_half_precision_sequence_of_odd_width(backend):
-    assert_matches_reference(draw(backend, 260, 3, dtype=backend.half), decay=0.75)

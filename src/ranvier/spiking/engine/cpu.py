@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ranvier.runtime import control
 from ranvier.runtime.maths import staged, xp
-from ranvier.spiking.engine.runs import Runs, fetch, flush, locate, read, seek, windows, write
+from ranvier.spiking.engine.runs import Runs, fetch, flush, locate, look_ahead, read, seek, windows, write
 from ranvier.spiking.engine.space import Space, checkpoint_interval
 
 # Set by each launch.
@@ -69,6 +69,7 @@ def _forward_kernel(task, extent, steps, inputs, initial, parameters, length, ou
         xs, ys = fetch(inputs, first, stop, count), windows(outputs, first)
         for t in control.loop(first, stop):
             for lane in _lanes(count):
+                look_ahead(inputs + outputs, t + 1, lane)
                 before = _get(state, lane, initial)
                 results, after = STEP(read(xs, t, lane, count), before, _parameters(held, lane, parameters), zero)
                 write(ys, _while_active(length, t, lane, count, results), t, lane, count)
@@ -96,7 +97,7 @@ def _backward_kernel(task, extent, steps, inputs, initial, parameters, length, i
         for start, applies in ((initial, chunk == 0), (_checkpoint(checkpoints, chunk, neurons, own), chunk > 0)):
             for lane in _lanes(xp.where(applies, count, 0)):
                 _put(states, lane, read(start, 0, lane, count))
-        xs, dys = fetch(inputs, first, stop, count), fetch(output_grads, first, stop, count)
+        xs, dys = fetch(inputs, first, stop, count, -1), fetch(output_grads, first, stop, count, -1)
 
         def arguments(t, lane, xs=xs, first=first):
             state = _get(states + (t - first) * STATES * run, lane, initial)
@@ -104,16 +105,18 @@ def _backward_kernel(task, extent, steps, inputs, initial, parameters, length, i
 
         for t in control.loop(first, stop - 1):
             for lane in _lanes(count):
+                look_ahead(inputs, t + 1, lane)
                 _put(states + (t + 1 - first) * STATES * run, lane, STEP(*arguments(t, lane), zero)[1])
         for t in control.loop(stop - 1, first - 1, -1):
             for lane in _lanes(count):
+                look_ahead(inputs + output_grads + input_grads, t - 1, lane)
                 later = _get(carried, lane, initial)
                 dxs, earlier, terms = STEP_BACK(*arguments(t, lane), read(dys, t, lane, count), later, zero)
                 write(windows(input_grads, first), _while_active(length, t, lane, count, dxs), t, lane, count)
                 _put(carried, lane, _while_active(length, t, lane, count, earlier, later))
                 terms = _while_active(length, t, lane, count, terms)
                 _put(sums, lane, [total + term for total, term in zip(_get(sums, lane, partial), terms, strict=True)])
-        flush(input_grads, first, stop, count)
+        flush(input_grads, first, stop, count, -1)
     for lane in _lanes(count):
         write(state_grads, _get(carried, lane, initial), 0, lane, count)
         write(partial, _get(sums, lane, partial), 0, lane, count)

@@ -238,20 +238,6 @@ def exact_floats(values: tuple[Any, ...], like: Tensor, dtype: torch.dtype) -> t
     return tuple(value if isinstance(value, Tensor) else like.new_full((), value, dtype=dtype) for value in values)
 
 
-def _stageable(space: Space, sequences: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """Reading ahead takes four aligned bytes, which 16-bit rows of odd length lack.
-
-    With few neurons and many steps nothing else hides the memory's latency, and a float32 copy costs far less.
-    """
-    if space.steps < 256 or space.neurons > 16384 or all(x.itemsize > 2 for x in sequences):
-        return sequences
-    runs = [_aligned_run(space, layout_of(space, x.shape, x.stride()), space.time_last) for x in sequences]
-    return tuple(
-        x.float() if x.itemsize == 2 and run % 2 and all(x.stride()) else x
-        for x, run in zip(sequences, runs, strict=True)
-    )
-
-
 def forward(
     step: Any,
     space: Space,
@@ -264,7 +250,7 @@ def forward(
     finals: tuple[Tensor, ...],
     checkpoints: Tensor | None,
 ) -> None:
-    inputs, values = _stageable(space, inputs), exact_floats(values, inputs[0], dtype)
+    values = exact_floats(values, inputs[0], dtype)
     initial, parameters = values[:states], values[states:]
     geometry = _geometry(inputs, initial, parameters, (lengths,), outputs)
     launch = _forward_launch(step, space, geometry, inputs[0].element_size(), dtype)
@@ -298,7 +284,6 @@ def backward(
 
     The parameters are constant along the first `shared` axes of the space.
     """
-    inputs, output_grads = _stageable(space, inputs), _stageable(space, output_grads)
     x, dtype = inputs[0], checkpoints.dtype
     values = exact_floats(values, x, dtype)
     initial, parameters = values[: len(state_grads)], values[len(state_grads) :]

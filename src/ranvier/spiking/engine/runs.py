@@ -82,48 +82,67 @@ def write(views, vectors, t, lane, count):
             xp.store(_at(view, t, lane), vector, count - lane, view[2])
 
 
+def look_ahead(views, t, lane):
+    """The processor's own prefetching starts afresh with each step's run, too late for a short one."""
+    for view in views:
+        if view[2] is None:
+            xp.prefetch(_at(view, t, lane))
+
+
 def windows(views, first):
     """The views to use for the steps of the window that starts at `first`."""
     return [(view[3] - first * view[4], view[4], None) if view[1] is None else view for view in views]
 
 
-def fetch(views, first, stop, count):
-    """`windows`, filled with the steps before `stop`."""
+def fetch(views, first, stop, count, ahead=1):
+    """`windows`, filled with the steps before `stop`. `ahead` is -1 if the next window will be the one before."""
     for view in views:
         if view[1] is None:
-            for t, lane, tile in _tiles(view, first, stop, count):
-                for row in control.loop(0, xp.minimum(count - lane, xp.LANES)):
-                    xp.prefetch(_at(view, t + 2 * WINDOW, lane + row))
-                    xp.store(tile + row * view[4], xp.load(_at(view, t, lane + row), stop - t))
-                _transpose(tile, view[4])
+            for t, lane, rows, whole in _squares(view, first, stop, count, ahead):
+                with control.when(whole):
+                    _store_transposed(rows, [xp.load(_at(view, t, lane + row)) for row in range(xp.LANES)])
+                with control.when(~whole):
+                    for row in control.loop(0, xp.minimum(count - lane, xp.LANES)):
+                        xp.store(rows[0] + row * view[4], xp.load(_at(view, t, lane + row), stop - t))
+                    _store_transposed(rows, [xp.load(row) for row in rows])
     return windows(views, first)
 
 
-def flush(views, first, stop, count):
+def flush(views, first, stop, count, ahead=1):
     """Complete the writes made through `windows`."""
     for view in views:
         if view[1] is None:
-            for t, lane, tile in _tiles(view, first, stop, count):
-                _transpose(tile, view[4])
-                for row in control.loop(0, xp.minimum(count - lane, xp.LANES)):
-                    xp.store(_at(view, t, lane + row), xp.load(tile + row * view[4]), stop - t)
+            for t, lane, rows, whole in _squares(view, first, stop, count, ahead):
+                vectors = [xp.load(row) for row in rows]
+                with control.when(whole):
+                    _store_transposed([_at(view, t, lane + row) for row in range(xp.LANES)], vectors)
+                with control.when(~whole):
+                    _store_transposed(rows, vectors)
+                    for row in control.loop(0, xp.minimum(count - lane, xp.LANES)):
+                        xp.store(_at(view, t, lane + row), xp.load(rows[0] + row * view[4]), stop - t)
 
 
-def _tiles(view, first, stop, count):
+def _squares(view, first, stop, count, ahead):
+    """Yields each square's first step and lane, its rows in the window, and whether the sequence fills it."""
+    _, _, lane_stride, window, run = view
+    # What is needed next: these neurons' next window or, if their sequence is short, the next run.
+    later = xp.where(lane_stride > WINDOW, ahead * WINDOW, run * lane_stride)
     for lane in control.loop(0, count, xp.LANES):
         for t in control.loop(first, stop, xp.LANES):
-            yield t, lane, view[3] + ((t - first) * view[4] + lane)
+            for row in range(xp.LANES):
+                xp.prefetch(_at(view, t + later, lane + row))
+            rows = [window + ((t - first + row) * run + lane) for row in range(xp.LANES)]
+            yield t, lane, rows, (count - lane >= xp.LANES) & (stop - t >= xp.LANES)
 
 
-def _transpose(tile, stride):
-    """In place. Interleaving the upper rows with the lower, once for each bit of their number, transposes a square."""
+def _store_transposed(pointers, rows):
+    """Interleaving the upper rows with the lower, once for each bit of their number, transposes a square."""
     half = xp.LANES // 2
-    rows = [xp.load(tile + row * stride) for row in range(xp.LANES)]
     picks = [[start + i + side for i in range(half) for side in (0, xp.LANES)] for start in (0, half)]
     for _ in range(half.bit_length()):
         rows = [xp.shuffle(rows[row], rows[row + half], lanes) for row in range(half) for lanes in picks]
-    for row, vector in enumerate(rows):
-        xp.store(tile + row * stride, vector)
+    for pointer, vector in zip(pointers, rows, strict=True):
+        xp.store(pointer, vector)
 
 
 @lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ranvier.runtime import control, cpu
 from ranvier.runtime.maths import staged, xp
 from ranvier.runtime.strides import ceil_div
-from ranvier.spiking.engine.runs import Runs, fetch, flush, locate, read, seek, windows, write
+from ranvier.spiking.engine.runs import Runs, fetch, flush, locate, look_ahead, read, seek, windows, write
 from ranvier.spiking.engine.space import Space
 from ranvier.spiking.recurrent.products import PANEL, ROWS, VECTORS, multiply
 
@@ -30,6 +30,7 @@ def _times(matrix, steps, panel, products):
 
 def _potentials(xs, weight, steps, start, count, inputs, products):
     for t, lane, cell in _cells(steps, start, count):
+        look_ahead(xs, t, lane + PANEL)
         xp.store(inputs + cell, read(xs, t, lane, count)[0])
     _times(weight, steps, inputs, products)
 
@@ -49,6 +50,7 @@ def _forward_kernel(task, extent, steps, x, spikes, extra, scratch):
         _potentials(xs, weight, steps, start, count, scratch, scratch + size)
         for t, lane, cell in _cells(steps, start, count):
             h = xp.load(scratch + size + cell) + (bias[t] + 1.0)
+            look_ahead(spikes, t, lane + PANEL)
             write(windows(spikes, 0), STEP([h], (), read(values, 0, 0, 0), xp.full(0.0))[0], t, lane, count)
     flush(spikes, 0, steps, count)
 
@@ -80,6 +82,7 @@ def _backward_kernel(task, extent, steps, x, grad, x_grad, extra, scratch):
         _potentials(xs, weight, steps, start, count, inputs, products)
         for t, lane, cell in _cells(steps, start, count):
             h = xp.load(products + cell) + (bias[t] + 1.0)
+            look_ahead(dys + x_grad, t, lane + PANEL)
             (slope,), _, _ = STEP([h], (), read(values, 0, 0, 0), read(dys, t, lane, count), (), xp.full(0.0))
             xp.store(slopes + cell, xp.where(xp.arange() < count - lane, slope, 0.0))
         if x_grad:
