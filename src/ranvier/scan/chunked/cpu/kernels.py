@@ -21,7 +21,7 @@ from ranvier.scan.chunked.cpu.blocks import (
 
 STEPS = 32
 # The blocks in scratch memory, each of STEPS + 1 rows. Two states follow them.
-KEY_BLOCKS = ("query", "key", "decay", "key_sums")
+KEY_BLOCKS = ("query", "key", "decay", "key_sums", "factors", "grown", "shrunk")
 CHANNEL_BLOCKS = ("value", "written", "grad", "sums")
 
 # Set by each launch: whether each key has a gate of its own.
@@ -80,34 +80,16 @@ def _fill_block(job, head, start, count):
     queries, keys = (view(tensor, job.batch, start, job.group) for tensor in job.inputs[:2])
     values, log_gates, step_sizes = (view(tensor, job.batch, start, head) for tensor in job.inputs[2:])
     for step in control.loop(0, count):
+        decay = None if KEYED else xp.full(xp.exp(at(log_gates, step)[0]))
         for column in vectors(padded(job.keys)):
             put(job.query, step, column, get(queries, step, column, job.keys))
             put(job.key, step, column, get(keys, step, column, job.keys))
-            if KEYED:
-                put(job.decay, step, column, xp.exp(get(log_gates, step, column, job.keys)))
-        if not KEYED:
-            at(job.decay, step)[0] = xp.exp(at(log_gates, step)[0])
+            put(job.decay, step, column, xp.exp(get(log_gates, step, column, job.keys)) if KEYED else decay)
         for column in vectors(padded(job.channels)):
             xp.prefetch(at(values, step + STEPS, column))
             value = get(values, step, column, job.channels)
             put(job.value, step, column, value)
             put(job.written, step, column, value * at(step_sizes, step)[0])
-
-
-def _advance_by_key(job, count, backwards, readers, writers, values):
-    """Going backwards, a step meets the decay of the step after it."""
-
-    def decay(step, row, column):
-        return at(job.decay, step + backwards, row if KEYED else 0)[0]
-
-    advance(job.by_key, job.keys, job.channels, count, backwards, readers, writers, values, job.sums, decay)
-
-
-def _advance_by_channel(job, count, backwards, readers, writers, values):
-    def decay(step, row, column):
-        return get(job.decay, step + backwards, column) if KEYED else at(job.decay, step + backwards)[0]
-
-    advance(job.by_channel, job.channels, job.keys, count, backwards, readers, writers, values, job.key_sums, decay)
 
 
 @staged
@@ -122,7 +104,7 @@ def forward_kernel(task, inputs, skip, labels, offsets, states, outputs, scale, 
             with control.when(_restarts(job, start)):
                 clear(job.by_key, job.keys)
             _fill_block(job, head, start, count)
-            _advance_by_key(job, count, False, job.query, job.key, job.written)
+            advance(job, True, count, False, job.query, job.key, job.written)
             for step in control.loop(0, count):
                 own = row_product(job.query, job.key, step, job.keys)
                 for column in vectors(job.channels):
@@ -165,7 +147,7 @@ def _query_pass(job, head, initial, grads, query_grads, scale, kept):
             drain(checkpoint, job.by_channel, job.channels, job.keys)
         _fill_block(job, head, start, count)
         fill(job.grad, view(grads, job.batch, start, head), count, job.channels)
-        _advance_by_channel(job, count, False, job.grad, job.written, job.key)
+        advance(job, False, count, False, job.grad, job.key, job.written)
         _add_key_grads(job, view(query_grads, job.shared_row, start, job.group), job.query, job.key, count, scale)
         drain(taken, job.key_sums, count, taken[1])
 
@@ -233,10 +215,10 @@ def backward_kernel(
             for index in vectors(count * job.query[1]):
                 put(job.query, 0, index, get(job.query, 0, index) * scale)
             with control.when(wants_values):
-                _advance_by_key(job, count, True, job.key, job.query, job.grad)
+                advance(job, True, count, True, job.key, job.query, job.grad)
                 _value_grads(job, head, start, count, *results[3:])
             with control.when(wants_keys):
-                _advance_by_channel(job, count, True, job.written, job.grad, job.query)
+                advance(job, False, count, True, job.written, job.query, job.grad)
                 _add_key_grads(job, view(results[1], job.shared_row, start, job.group), job.key, job.query, count, 1.0)
                 gate_grads = view(results[2], job.batch, start, head)
                 _gate_grads(job, gate_grads, *_kept(job, kept, start), _restarts(job, start), count)
@@ -245,5 +227,5 @@ def backward_kernel(
                 clear(job.by_channel, job.channels)
         for key in control.loop(0, job.keys):
             for column in vectors(job.channels):
-                decayed = get(job.by_key, key, column) * at(job.decay, 0, key if KEYED else 0)[0]
+                decayed = get(job.by_key, key, column) * at(job.decay, 0, key)[0]
                 put(transposed(state_grad), key, column, decayed, job.channels)

@@ -89,9 +89,7 @@ class Plan:
         tiles_h, by_head = ceil_div(heads, tile_h), {"SOFTPLUS": softplus, "TILE_H": tile_h}
         prepare = shared | by_head | {"G": groups, "TILE_N": _tile(keys, 2 * tile_n)}
         self.prepare = gpu.Launch(gates.prepare_kernel, (slots * (2 * groups + tiles_h),), **prepare)
-        # This many registers leave room for a third program on each processor.
-        registers = {"maxnreg": 168} if half and on_nvidia else {}
-        self.pairs = gpu.Launch(scalar.pairs_kernel, (slots * groups * 3,), **tiled, **registers, G=groups)
+        self.pairs = gpu.Launch(scalar.pairs_kernel, (slots * groups * 3,), **tiled, G=groups)
         self.keys = gpu.Launch(scalar.keys_kernel, (slots * groups * tiles_n,), **tiled, G=groups, num_warps=8)
         shares = {"PAIR_SHARES": tiles_d, "STATE_SHARES": tiles_d * tiles_n}
         self.gates = gpu.Launch(gates.gradient_kernel, (slots * tiles_h,), **place, **by_head, **shares)
