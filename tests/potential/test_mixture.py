@@ -164,6 +164,16 @@ def test_any_broadcast_and_order_of_axes(backend, draws):
 
 
 @kernels
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_crop_with_scalar_parameters(backend, channels_last):
+    x = torch.randn(2, 5, 6, 3, device=backend.device).permute(0, 3, 1, 2)
+    x = (x if channels_last else x.contiguous())[..., 1:-1]
+    inputs = x, x.new_tensor(0.7), x.new_tensor([-1.0, 0.5]), x.new_tensor(0.8)
+    for found, expected in zip(everything(*inputs), exactly(everything, *inputs), strict=True):
+        assert_close(found, expected, torch.float32)
+
+
+@kernels
 def test_one_result_alone(backend):
     golden = load_golden("potential", "general", torch.float32, backend.device)
     leaves = [golden[key].requires_grad_() for key in NAMES]
@@ -200,5 +210,5 @@ def test_the_table_holds_an_ordinary_mixture(backend):
     x = torch.empty(1, 1, 100, device=backend.device)
     parameters = x.new_ones(13), torch.linspace(-1, 1, 13).to(x), x.new_full((1, 1), 0.3)
     own, module = layout.arrange(x, *parameters), backends.kernels("ranvier.potential", backend.name)
-    cubics = module.tabulate(own, module.pack(own, parameters, torch.float32), 256)
+    cubics = module.tabulate(own, module.pack(own, parameters), 256)
     assert cubics[0, 16:-16, 0].isfinite().all() and cubics[0, [0, -1], 0].isnan().all()

@@ -1,7 +1,10 @@
 """The public function: checks and shapes the arguments, then calls the operation."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from ranvier.potential import ops, reference, sharding
@@ -38,39 +41,47 @@ def mixture_potential(
         and dtype of `x`.
     """
     checks.tensor("x", x)
-    if x.ndim < 2:
-        raise ValueError(f"x must have shape (batch, channels, ...), got {tuple(x.shape)}")
-    checks.one_of("only", only, (None, "potential", "activation"))
     if isinstance(widths, int | float):
         if not widths > 0:
             raise ValueError(f"widths must be positive, got {widths}")
-        widths = x.new_full((1, 1), widths, dtype=checks.working_dtype(x, weights, means))
+        widths = x.new_full((1,), widths, dtype=checks.working_dtype(x, weights, means))
     device = x.device
     checks.tensor("weights", weights, device=device)
     checks.tensor("means", means, device=device)
     checks.tensor("widths", widths, device=device)
-    if widths.ndim == 1:
-        if len(widths) != 1 and len(widths) != x.shape[1]:
-            raise ValueError(
-                f"1-D widths are per channel, and x has {x.shape[1]} channels, got {len(widths)} widths; "
-                "give widths per component the shape (1, K)"
-            )
-        widths = widths.unsqueeze(1)
-    weights, means, widths = (tensor if tensor.ndim else tensor.unsqueeze(0) for tensor in (weights, means, widths))
-    components = weights.shape[-1]
-    for tensor in (means, widths):
-        components = tensor.shape[-1] if components == 1 else components
-    if components == 0:
-        raise ValueError("weights, means and widths must have at least one component, got 0")
-    shape = (x.shape[0], x.shape[1], components)
-    checks.broadcasts_to("weights", weights, shape)
-    checks.broadcasts_to("means", means, shape)
-    checks.broadcasts_to("widths", widths, shape)
+    checks.one_of("only", only, (None, "potential", "activation"))
+    shapes = x.shape, weights.shape, means.shape, widths.shape
+    if not (_check_shapes if torch.compiler.is_compiling() else _checked_shapes)(*shapes):
+        weights, means, widths = (torch.atleast_1d(parameter) for parameter in (weights, means, widths))
 
     backend = backends.choose(x)
     if backend == "reference":
+        widths = widths[:, None] if widths.ndim == 1 else widths
         potential, activation = reference.mixture_potential(x, weights, means, widths)
     else:
         wanted = (only != "activation", only != "potential")
         potential, activation = apply(ops.Mixture, x, weights, means, widths, *wanted, backend)
     return None if only == "activation" else potential, None if only == "potential" else activation
+
+
+def _check_shapes(x: Sequence[int], weights: Sequence[int], means: Sequence[int], widths: Sequence[int]) -> bool:
+    """Returns whether every parameter has an axis."""
+    if len(x) < 2:
+        raise ValueError(f"x must have shape (batch, channels, ...), got {tuple(x)}")
+    if len(widths) == 1 and widths[0] != 1 and widths[0] != x[1]:
+        raise ValueError(
+            f"1-D widths are per channel, and x has {x[1]} channels, got {widths[0]} widths; "
+            "give widths per component the shape (1, K)"
+        )
+    shapes = {"weights": weights, "means": means, "widths": (widths[0], 1) if len(widths) == 1 else widths}
+    components = 1
+    for shape in shapes.values():
+        components = shape[-1] if components == 1 and len(shape) else components
+    if components == 0:
+        raise ValueError("weights, means and widths must have at least one component, got 0")
+    for name, shape in shapes.items():
+        checks.shape_broadcasts_to(name, shape, (x[0], x[1], components))
+    return len(weights) > 0 and len(means) > 0 and len(widths) > 0
+
+
+_checked_shapes = lru_cache(1024)(_check_shapes)

@@ -46,6 +46,10 @@ class Layout:
     shared: bool  # one width for all components
     width_per_element: bool
     parameter_strides: tuple[Triple, ...]  # of the weights, means and widths, along (batch, channel, component)
+    parameter_shapes: tuple[Sequence[int], ...]
+    x_strides: Triple
+    out_strides: Triple  # of the results and the gradient of x
+    dtype: torch.dtype  # of the arithmetic
 
     @property
     def slots(self) -> int:
@@ -56,14 +60,19 @@ class Layout:
     def width_strides(self) -> Triple:
         return tuple((*self.parameter_strides[2][:2], 0)[axis] for axis in self.order)
 
-    def strides(self, tensor: Tensor | None) -> Triple:
-        """Those of a tensor shaped like `x`, which `flattenable` has passed."""
-        return (0, 0, 0) if tensor is None else _ordered_strides(tensor.shape, tensor.stride(), self.order)
+    @property
+    def largest_weight_gradient(self) -> float:
+        """Where a row's saturates: at a size that the rows which share their weights can still add up."""
+        return torch.finfo(self.dtype).max / (2 * self.rows)
 
-    def table_cells(self, dtype: torch.dtype) -> int:
+    def strides(self, tensor: Tensor | None) -> Triple | None:
+        """Those of a tensor shaped like `x`, which `flattenable` has passed."""
+        return None if tensor is None else _ordered_strides(tensor.shape, tensor.stride(), self.order)
+
+    def table_cells(self) -> int:
         """How many cells a row's table has, or 0 where summing directly is as quick or a table too coarse."""
         pays = self.components >= _TABLE_COMPONENTS and self.elements >= _TABLE_ELEMENTS
-        if not pays or self.width_per_element or dtype == torch.float64:
+        if not pays or self.width_per_element or self.dtype == torch.float64:
             return 0
         return min(_MOST_CELLS, self.elements // 8192 * 256)
 
@@ -83,12 +92,27 @@ class Layout:
 
 
 def arrange(x: Tensor, weights: Tensor, means: Tensor, widths: Tensor) -> Layout:
-    shapes = weights.shape, means.shape, widths.shape
-    return _arrange(x.shape, shapes, (weights.stride(), means.stride(), widths.stride()))
+    """For an `x` that `flattenable` has passed. 1-D `widths` are per channel."""
+    shapes, strides = (weights.shape, means.shape, widths.shape), (weights.stride(), means.stride(), widths.stride())
+    return _arrange(x.shape, x.stride(), shapes, strides, (x.dtype, weights.dtype, means.dtype, widths.dtype))
+
+
+def channels_last(strides: Sequence[int]) -> bool:
+    """Whether the results for an `x` with these strides are laid out with channels last."""
+    return len(strides) == 4 and strides[1] == 1 and strides[3] > 1
 
 
 @lru_cache(1024)
-def _arrange(shape: torch.Size, shapes: Sequence[torch.Size], strides: Sequence[Sequence[int]]) -> Layout:
+def _arrange(
+    shape: torch.Size,
+    x_strides: Triple,
+    given_shapes: tuple[Sequence[int], ...],
+    strides: tuple[Triple, ...],
+    dtypes: Sequence[torch.dtype],
+) -> Layout:
+    shapes = given_shapes
+    if len(shapes[2]) == 1:
+        shapes, strides = (*shapes[:2], (*shapes[2], 1)), (*strides[:2], (*strides[2], 0))
     sizes = (shape[0], shape[1], math.prod(shape[2:]))
     weights, means, widths = ((1,) * (3 - len(own)) + tuple(own) for own in shapes)
     shared = widths[2] == 1
@@ -99,6 +123,7 @@ def _arrange(shape: torch.Size, shapes: Sequence[torch.Size], strides: Sequence[
     row_axes = [axis for axis in (0, 1) if varies[axis]]
     order = (*row_axes, *sorted((axis for axis in range(3) if axis not in row_axes), key=lambda axis: sizes[axis] > 1))
     rows = math.prod(sizes[axis] for axis in row_axes)
+    dense = (sizes[1] * sizes[2], *((1, sizes[1]) if channels_last(x_strides) else (sizes[2], 1)))
     return Layout(
         order,
         tuple(sizes[axis] for axis in order),
@@ -109,6 +134,10 @@ def _arrange(shape: torch.Size, shapes: Sequence[torch.Size], strides: Sequence[
         shared,
         any(widths[axis] > 1 and not varies[axis] for axis in (0, 1)),
         tuple(broadcast_strides(*own, 3) for own in zip(shapes, strides, strict=True)),
+        given_shapes,
+        _ordered_strides(shape, x_strides, order),
+        tuple(dense[axis] for axis in order),
+        torch.float64 if torch.float64 in dtypes else torch.float32,
     )
 
 
@@ -124,4 +153,5 @@ def flattenable(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() or _ordered_strides(tensor.shape, tensor.stride(), (0,)):
         return tensor
     distinct = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:2])]
-    return distinct.contiguous().expand_as(tensor)
+    order = torch.channels_last if channels_last(tensor.stride()) else torch.contiguous_format
+    return distinct.clone(memory_format=order).expand_as(tensor)

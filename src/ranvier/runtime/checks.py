@@ -37,7 +37,11 @@ def tensor(
 
 def broadcasts_to(name: str, value: Tensor, shape: Sequence[int]) -> None:
     """Require that `value.expand(shape)` would work."""
-    own = value.shape
+    shape_broadcasts_to(name, value.shape, shape)
+
+
+def shape_broadcasts_to(name: str, own: Sequence[int], shape: Sequence[int]) -> None:
+    """The same for a shape alone, so that a caller can cache its checks."""
     extra = len(shape) - len(own)
     fits = extra >= 0
     for axis in range(len(own) if fits else 0):

@@ -1,6 +1,7 @@
 """Launches the Numba kernels."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -25,14 +26,14 @@ def _by_row(layout: Layout, like: Tensor, parts: int, slots: int) -> Tensor:
     return like.new_empty(parts, *layout.row_shape, slots)
 
 
-def pack(layout: Layout, parameters: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def pack(layout: Layout, parameters: Sequence[Tensor]) -> Tensor:
     """Each row's mixture, as `mixture` describes it."""
-    packed = parameters[0].new_empty(layout.rows * layout.slots, dtype=dtype)
+    packed = parameters[0].new_empty(layout.rows * layout.slots, dtype=layout.dtype)
     steps = (1, layout.rows) if _is_across(layout) else (layout.slots, 1)
     operands = list(zip(parameters, layout.parameter_strides, strict=True))
     cpu.launch(
         kernels.pack_kernel, layout.rows, packed, steps, operands, layout.row_shape[1], layout.components,
-        dtype=dtype, parallel=packed.numel() >= cpu.PARALLEL_WORK, SHARED=layout.shared,
+        dtype=layout.dtype, parallel=packed.numel() >= cpu.PARALLEL_WORK, SHARED=layout.shared,
     )  # fmt: skip
     return packed
 
@@ -49,17 +50,18 @@ def _work(layout: Layout, lanes: int) -> tuple[int, int, int]:
     return layout.rows, layout.parts(tiles, ceil_div(tiles, TASK_TILES)), tiles
 
 
-def options(layout: Layout, dtype: torch.dtype, wanted: tuple[bool, ...] = ()) -> dict[str, Any]:
+@lru_cache(1024)
+def options(layout: Layout, wanted: tuple[bool, ...] = ()) -> dict[str, Any]:
     """The keywords of `cpu.launch` for a kernel that sums over this layout's mixtures."""
     return {
-        "dtype": dtype,
+        "dtype": layout.dtype,
         "parallel": layout.rows * layout.elements * layout.components >= 4 * cpu.PARALLEL_WORK,
         "fetch": kernels.fetch,
         "anywhere": kernels.anywhere,
         "deposit": kernels.deposit,
-        "power_of_two": kernels.power_of_two if dtype == torch.float32 else mixture.power_of_two,
+        "power_of_two": kernels.power_of_two if layout.dtype == torch.float32 else mixture.power_of_two,
         "ACROSS": _is_across(layout),
-        **mixture.constants(layout.shared, dtype, wanted),
+        **mixture.constants(layout.shared, layout.dtype, wanted),
     }
 
 
@@ -69,24 +71,22 @@ def tabulate(layout: Layout, packed: Tensor, cells: int) -> Tensor:
     cubics = packed.new_empty(layout.rows * cells + 1, CELL)[:-1].view(layout.rows, cells, CELL)
     tasks = layout.rows * cells // cpu.LANES
     sizes = layout.slots, layout.components, cells
-    cpu.launch(kernels.table_kernel, tasks, cubics, packed, *sizes, **options(layout, packed.dtype))
+    cpu.launch(kernels.table_kernel, tasks, cubics, packed, *sizes, **options(layout))
     return cubics
 
 
 def forward(
-    layout: Layout, x: Tensor, parameters: Sequence[Tensor], outputs: Sequence[Tensor], dtype: torch.dtype
+    layout: Layout, x: Tensor, parameters: Sequence[Tensor], outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> None:
-    """Fill the potential and the activation; an empty one is skipped."""
-    packed, cells = pack(layout, parameters, dtype), layout.table_cells(dtype)
+    """Fill the potential and the activation, where wanted."""
+    packed, cells = pack(layout, parameters), layout.table_cells()
     lanes = cpu.LANES if cells else SUMMING_LANES
-    work = _work(layout, lanes)
-    wanted = [output.numel() > 0 for output in outputs]
-    strides = layout.strides(outputs[wanted[1]])
+    work, cubics = _work(layout, lanes), tabulate(layout, packed, cells) if cells else packed
     cpu.launch(
-        kernels.forward_kernel, work[0] * work[1], (x, layout.strides(x)), (parameters[2], layout.width_strides),
-        packed, tabulate(layout, packed, cells) if cells else packed, [(output, strides) for output in outputs], wanted,
+        kernels.forward_kernel, work[0] * work[1], (x, layout.x_strides), (parameters[2], layout.width_strides),
+        packed, cubics, [(output, layout.out_strides) for output in outputs], wanted,
         (layout.rows, layout.elements, *layout.sizes[1:]), layout.slots, layout.components, cells, work,
-        cpu.Scratch(lanes, dtype), lanes=lanes, TABLE=cells > 0, **options(layout, dtype),
+        cpu.Scratch(lanes, layout.dtype), lanes=lanes, TABLE=cells > 0, **options(layout),
     )  # fmt: skip
 
 
@@ -95,30 +95,25 @@ def backward(
     x: Tensor,
     parameters: Sequence[Tensor],
     incoming: Sequence[Tensor | None],
-    gradients: Sequence[Tensor],
+    gradients: Sequence[Tensor | None],
     wanted: Wanted,
-    limit: float,
 ) -> None:
-    """Fill the wanted gradients: that of `x`, then each row's of its parameters, the weights' within `limit`."""
-    dtype, work, counts, each = (
-        gradients[1].dtype,
-        _work(layout, SUMMING_LANES),
-        layout.sum_counts(wanted),
-        layout.per_component(wanted),
-    )
-    packed = pack(layout, parameters, dtype)
+    """Fill the wanted gradients: that of `x`, then each row's of its parameters."""
+    work, counts, each = _work(layout, SUMMING_LANES), layout.sum_counts(wanted), layout.per_component(wanted)
+    packed, (grad_x, grad_weights, _, grad_widths) = pack(layout, parameters), gradients
     sums = _by_row(layout, packed, work[1], sum(counts))
     widths = wanted.widths and layout.width_per_element, layout.shared and counts[2] > 0
     cpu.launch(
-        kernels.backward_kernel, work[0] * work[1], (x, layout.strides(x)), (parameters[2], layout.width_strides),
-        packed, [(x if gradient is None else gradient, layout.strides(gradient)) for gradient in incoming],
-        (gradients[0], layout.strides(gradients[0] if wanted.x else None)), gradients[3], sums,
+        kernels.backward_kernel, work[0] * work[1], (x, layout.x_strides), (parameters[2], layout.width_strides),
+        packed, [(x if tensor is None else tensor, layout.strides(tensor) or (0, 0, 0)) for tensor in incoming],
+        (x if grad_x is None else grad_x, layout.out_strides), packed if grad_widths is None else grad_widths, sums,
         (incoming[0] is not None, incoming[1] is not None, wanted.x, *widths),
         (layout.rows, layout.elements, *layout.sizes[1:]), layout.slots, layout.components, sum(counts), work,
-        cpu.Scratch(SUMMING_LANES, dtype), cpu.Scratch(sum(counts) * SUMMING_LANES, dtype),
-        lanes=SUMMING_LANES, FOR_COMPONENTS=any(each), **options(layout, dtype, each),
+        cpu.Scratch(SUMMING_LANES, layout.dtype), cpu.Scratch(sum(counts) * SUMMING_LANES, layout.dtype),
+        lanes=SUMMING_LANES, FOR_COMPONENTS=any(each), **options(layout, each),
     )  # fmt: skip
-    for gradient, parts in zip(gradients[1:], sums.split(counts, -1), strict=True):
-        if parts.numel():
+    for gradient, parts in zip(gradients[1:], sums.split_with_sizes(counts, -1), strict=True):
+        if gradient is not None and parts.numel():
             torch.sum(parts, 0, out=gradient.view(parts.shape[1:]))
-    gradients[1].mul_(1 / mixture.SHRINK).clamp_(-limit, limit)
+    if grad_weights is not None:
+        grad_weights.mul_(1 / mixture.SHRINK).clamp_(-layout.largest_weight_gradient, layout.largest_weight_gradient)

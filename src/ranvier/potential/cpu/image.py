@@ -80,8 +80,9 @@ def energy_gradient(image: Tensor, filters: Tensor, mixture: Sequence[Tensor]) -
     """For a float32 `image` (H, W), `filters` (J, b, b) with b up to 32, and one mixture for each filter."""
     (height, width), (channels, size, _) = image.shape, filters.shape
     patches, pitch, steps = (height - size + 1, width - size + 1), width + SPAN, torch.arange(size)
+    mixture = [parameter.float() for parameter in mixture]
     layout = arrange(image[0, 0].expand(1, channels, patches[0] * patches[1]), *mixture)
-    packed, cells = pack(layout, mixture, image.dtype), min(MOST_CELLS, max(256, layout.table_cells(image.dtype)))
+    packed, cells = pack(layout, mixture), min(MOST_CELLS, max(256, layout.table_cells()))
     tables = packed, layout.slots, layout.components, tabulate(layout, packed, cells), cells
     factors = (
         _factor(filters.flatten(1), steps[:, None] * pitch + steps),
@@ -92,5 +93,5 @@ def energy_gradient(image: Tensor, filters: Tensor, mixture: Sequence[Tensor]) -
     for parity in (0, 1):  # neighbouring bands add to the same rows
         tasks = (ceil_div(patches[0], BAND) + 1 - parity) // 2
         arguments = parity, padded, total, pitch, patches, factors, tables, channels, size, scratch
-        cpu.launch(_gradient_kernel, tasks, *arguments, **options(layout, image.dtype))
+        cpu.launch(_gradient_kernel, tasks, *arguments, **options(layout))
     return total[:height, :width]

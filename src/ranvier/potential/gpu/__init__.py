@@ -15,7 +15,7 @@ from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div
 
 SHORT_ROW = 12  # rows with fewer elements are tiled across
-SMALL_TILE, FORWARD_TILE, BACKWARD_TILE = 64, 128, 128
+SMALL_TILE, LARGE_TILE = 64, 128
 BACKWARD_REGISTERS = 96
 TABLE_TERMS = 1 << 25  # below this many terms the table's launch costs more than it saves
 PROGRAMS_PER_PROCESSOR = 128
@@ -50,7 +50,7 @@ def _pack_plan(layout: Layout, across: bool) -> gpu.Launch:
         channels=layout.row_shape[1],
         count=layout.components,
         **_steps(layout, layout.slots, across),
-        **_by_name(**dict(zip("wms", layout.parameter_strides, strict=True))),
+        **_by_name(**dict(zip("wmd", layout.parameter_strides, strict=True))),
         SHARED=layout.shared,
         ROWS=rows,
         BLOCK=block,
@@ -58,10 +58,10 @@ def _pack_plan(layout: Layout, across: bool) -> gpu.Launch:
     )
 
 
-def pack(layout: Layout, parameters: Sequence[Tensor], dtype: torch.dtype, across: bool = False) -> Tensor:
+def pack(layout: Layout, parameters: Sequence[Tensor]) -> Tensor:
     """Each row's mixture, as `mixture` describes it."""
-    packed = parameters[0].new_empty(layout.rows * layout.slots, dtype=dtype)
-    _pack_plan(layout, across)(packed, *parameters)
+    packed = parameters[0].new_empty(layout.rows * layout.slots, dtype=layout.dtype)
+    _pack_plan(layout, False)(packed, *parameters)
     return packed
 
 
@@ -74,21 +74,22 @@ def tabulate(layout: Layout, packed: Tensor, cells: int, across: bool = False) -
     return cubics
 
 
-def _walk(
-    layout: Layout, card: gpu.Card, dtype: torch.dtype, large: int, across: bool, **strides: Triple
-) -> tuple[int, dict[str, Any]]:
+def _walk(layout: Layout, card: gpu.Card, across: bool, **strides: Triple) -> tuple[int, dict[str, Any]]:
     """The number of tiles in a group of rows, and the arguments with which both main kernels find their elements."""
     strides["s"] = layout.width_strides
-    fills_card = layout.rows * layout.elements >= 16 * large * card.processors
-    wastes_little = 4 * (-layout.elements % large) <= layout.elements
-    tile = large if fills_card and wastes_little and not across else SMALL_TILE
+    fills_card = layout.rows * layout.elements >= 16 * LARGE_TILE * card.processors
+    wastes_little = 4 * (-layout.elements % LARGE_TILE) <= layout.elements
+    tile = LARGE_TILE if fills_card and wastes_little and not across else SMALL_TILE
     spans = [sum((size - 1) * step for size, step in zip(layout.sizes, own, strict=True)) for own in strides.values()]
     return layout.elements if across else ceil_div(layout.elements, tile), {
         **{"rows": layout.rows, "elements": layout.elements, "middle": layout.sizes[1], "inner": layout.sizes[2]},
-        **{"slots": layout.slots, "count": layout.components, **_by_name(**strides)},
+        **{"channels": layout.row_shape[1], "slots": layout.slots, "count": layout.components},
+        **_by_name(**strides, **dict(zip("wmd", layout.parameter_strides, strict=True))),
+        "SHARED": layout.shared,
+        "PACKS": tile == SMALL_TILE and not across,
         "groups": ceil_div(layout.rows, tile) if across else layout.rows,
         "rows_first": int(across or strides["x"][2] > 1),
-        "SUMMARISE": _lowered(mixture.summarise, layout.shared, dtype),
+        "SUMMARISE": _lowered(mixture.summarise, layout.shared, layout.dtype),
         "TILE": tile,
         "ACROSS": across,
         "INDEX": tl.int32 if max(layout.rows * layout.elements, *spans) + tile < 2**31 else tl.int64,
@@ -97,13 +98,13 @@ def _walk(
 
 
 @lru_cache(1024)
-def _forward_plan(
-    layout: Layout, card: gpu.Card, dtype: torch.dtype, x: Triple, out: Triple, *wanted: bool
-) -> tuple[gpu.Launch, int, bool]:
-    cells = layout.table_cells(dtype) if layout.rows * layout.elements * layout.components >= TABLE_TERMS else 0
+def _forward_plan(layout: Layout, card: gpu.Card, *wanted: bool) -> tuple[gpu.Launch | None, gpu.Launch, int, bool]:
+    """The launch that packs, unless the main one does; the main one; the table's cells; and whether it is across."""
+    cells = layout.table_cells() if layout.rows * layout.elements * layout.components >= TABLE_TERMS else 0
     # A table leaves only the memory to wait for, so its tiles follow the order in which the elements lie.
-    across, span = layout.elements < SHORT_ROW or (cells > 0 and x[2] > 1), layout.rows * layout.elements
-    tiles, walk = _walk(layout, card, dtype, FORWARD_TILE, across, x=x, o=out)
+    across, span = layout.elements < SHORT_ROW or (cells > 0 and layout.x_strides[2] > 1), layout.rows * layout.elements
+    tiles, walk = _walk(layout, card, across, x=layout.x_strides, o=layout.out_strides)
+    walk["PACKS"] &= not cells
     if across:
         tiles, walk["groups"] = 1, ceil_div(span, walk["TILE"])
     launch = gpu.Launch(
@@ -114,34 +115,36 @@ def _forward_plan(
         span=span,
         cells=cells,
         parts=tiles,
-        DERIVATIVES=_lowered(mixture.derivatives, layout.shared, dtype),
-        EXTENT=_lowered(table.extent, layout.shared, dtype),
+        DERIVATIVES=_lowered(mixture.derivatives, layout.shared, layout.dtype),
+        EXTENT=_lowered(table.extent, layout.shared, layout.dtype),
         **walk,
     )
-    return launch, cells, across
+    return None if walk["PACKS"] else _pack_plan(layout, across), launch, cells, across
 
 
 def forward(
-    layout: Layout, x: Tensor, parameters: Sequence[Tensor], outputs: Sequence[Tensor], dtype: torch.dtype
+    layout: Layout, x: Tensor, parameters: Sequence[Tensor], outputs: Sequence[Tensor], wanted: Sequence[bool]
 ) -> None:
-    """Fill the potential and the activation; an empty one is skipped."""
-    wanted = outputs[0].numel() > 0, outputs[1].numel() > 0
-    strides = layout.strides(x), layout.strides(outputs[wanted[1]])
-    launch, cells, across = _forward_plan(layout, gpu.card(x), dtype, *strides, *wanted)
-    packed = pack(layout, parameters, dtype, across)
-    launch(x, parameters[2], packed, tabulate(layout, packed, cells, across) if cells else None, *outputs)
+    """Fill the potential and the activation, where wanted."""
+    packing, launch, cells, across = _forward_plan(layout, gpu.card(x), *wanted)
+    packed = x.new_empty(layout.rows * layout.slots, dtype=layout.dtype)
+    if packing:
+        packing(packed, *parameters)
+    launch(x, *parameters, packed, tabulate(layout, packed, cells, across) if cells else None, *outputs)
 
 
 @lru_cache(1024)
 def _backward_plan(
-    layout: Layout, card: gpu.Card, dtype: torch.dtype, wanted: Wanted, given: tuple[bool, bool], *strides: Triple
-) -> tuple[gpu.Launch, gpu.Launch, int]:
-    """The main launch, the one that adds up its partial sums, and how many of those there are."""
+    layout: Layout, card: gpu.Card, wanted: Wanted, *incoming: Triple | None
+) -> tuple[gpu.Launch | None, gpu.Launch, gpu.Launch, int]:
+    """The launches that pack, that do the work and that add up its partial sums, and the room that they need."""
+    given = [own is not None for own in incoming]
+    strides = layout.x_strides, layout.out_strides, *(own or (0, 0, 0) for own in incoming)
     across = layout.elements < SHORT_ROW
-    tiles, walk = _walk(layout, card, dtype, BACKWARD_TILE, across, **dict(zip("xopa", strides, strict=True)))
+    tiles, walk = _walk(layout, card, across, **dict(zip("xopa", strides, strict=True)))
     parts = layout.parts(tiles, ceil_div(PROGRAMS_PER_PROCESSOR * card.processors, walk["groups"]))
     counts, each = layout.sum_counts(wanted), layout.per_component(wanted)
-    if card.vendor == "cuda" and dtype == torch.float32:
+    if card.vendor == "cuda" and layout.dtype == torch.float32:
         walk["maxnreg"] = BACKWARD_REGISTERS
     launch = gpu.Launch(
         kernels.backward_kernel,
@@ -154,8 +157,10 @@ def _backward_plan(
         outputs=sum(counts),
         tiles=tiles,
         parts=parts,
-        ELEMENTS=_lowered(mixture.element_gradients, layout.shared, dtype),
-        COMPONENTS=_lowered(mixture.component_gradients, layout.shared, dtype, across, *each) if any(each) else None,
+        ELEMENTS=_lowered(mixture.element_gradients, layout.shared, layout.dtype),
+        COMPONENTS=_lowered(mixture.component_gradients, layout.shared, layout.dtype, across, *each)
+        if any(each)
+        else None,
         DEPOSIT=_deposit(across),
         **walk,
     )
@@ -164,14 +169,17 @@ def _backward_plan(
         kernels.total_kernel,
         (ceil_div(layout.rows * max(counts), block),),
         **dict(zip(("of_weights", "of_means", "of_widths"), counts, strict=True)),
+        limit=layout.largest_weight_gradient * mixture.SHRINK,
         rows=layout.rows,
+        slots=layout.slots,
         parts=parts,
         **_steps(layout, sum(counts), across),
         PARTS=depth,
         BLOCK=block,
         num_warps=2,
     )
-    return launch, total, parts * layout.rows * sum(counts)
+    room = layout.rows * (layout.slots + parts * sum(counts))
+    return None if walk["PACKS"] else _pack_plan(layout, across), launch, total, room
 
 
 def backward(
@@ -179,17 +187,16 @@ def backward(
     x: Tensor,
     parameters: Sequence[Tensor],
     incoming: Sequence[Tensor | None],
-    gradients: Sequence[Tensor],
+    gradients: Sequence[Tensor | None],
     wanted: Wanted,
-    limit: float,
 ) -> None:
-    """Fill the wanted gradients: that of `x`, then each row's of its parameters, the weights' within `limit`."""
-    dtype, (g_potential, g_activation) = gradients[1].dtype, incoming
-    given = g_potential is not None, g_activation is not None
-    strides = map(layout.strides, (x, gradients[0] if wanted.x else None, g_potential, g_activation))
-    launch, total, size = _backward_plan(layout, gpu.card(x), dtype, wanted, given, *strides)
-    packed = pack(layout, parameters, dtype, layout.elements < SHORT_ROW)
-    sums = packed.new_empty(size)
-    sources = g_potential if given[0] else x, g_activation if given[1] else x
-    launch(x, parameters[2], packed, *sources, gradients[0], gradients[3], sums)
-    total(*gradients[1:], sums, limit * mixture.SHRINK)
+    """Fill the wanted gradients: that of `x`, then each row's of its parameters."""
+    packing, launch, total, room = _backward_plan(layout, gpu.card(x), wanted, *map(layout.strides, incoming))
+    packed = x.new_empty(room, dtype=layout.dtype)
+    if packing:
+        packing(packed, *parameters)
+    # Whatever is absent has a stand-in of its dtype, which is never touched, so that one kernel serves.
+    sources = [x if tensor is None else tensor for tensor in (*incoming, gradients[0])]
+    totals = [packed if tensor is None else tensor for tensor in gradients[1:]]
+    launch(x, *parameters, packed, *sources, totals[2])
+    total(*totals, packed)

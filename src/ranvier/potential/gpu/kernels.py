@@ -99,24 +99,21 @@ def _split(groups, parts, rows_first, INDEX: tl.constexpr):
     return group.to(INDEX), tl.where(rows_first != 0, program // groups, program % parts).to(INDEX)
 
 
-@unspecialised_jit
-def pack_kernel(
-    packed, weights, means, widths, rows, channels, count, row_step, slot_step,
-    w0, w1, w2, m0, m1, m2, s0, s1, s2,
-    SHARED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+@triton.jit
+def _pack(packed, row, steps, parameters, strides, channels, count, SHARED: tl.constexpr, BLOCK: tl.constexpr):
+    """Write the mixtures of a column of rows."""
     real = packed.dtype.element_ty
-    row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
-    start = packed + row * row_step
-    step = slot_step.to(tl.int64)
-    lowest = tl.full((ROWS, BLOCK), float("inf"), real)
+    weights, means, widths = parameters
+    w0, w1, w2, m0, m1, m2, d0, d1, d2 = strides
+    start, step = packed + row * steps[0], steps[1]
+    lowest = tl.full((row.shape[0], BLOCK), float("inf"), real)
     narrowest, highest, widest, top = lowest, -lowest, -lowest, -lowest
     for block in range(0, count, BLOCK):
         k = tl.minimum(block + tl.arange(0, BLOCK), count - 1).to(tl.int64)[None, :]
         index = (row // channels, row % channels, k)
         weight = tl.load(weights + _at(index, w0, w1, w2)).to(real)
         mean = tl.load(means + _at(index, m0, m1, m2)).to(real)
-        width = tl.load(widths + _at(index, s0, s1, s2)).to(real)
+        width = tl.load(widths + _at(index, d0, d1, d2)).to(real)
         level = tl.log2(weight) + 0.0 * mean
         slot = start + (HEADER + (2 if SHARED else 3) * k) * step
         if not SHARED:
@@ -135,6 +132,23 @@ def pack_kernel(
     tl.store(start + NARROWEST * step, tl.min(narrowest, 1, keep_dims=True))
     tl.store(start + WIDEST * step, tl.max(widest, 1, keep_dims=True))
     tl.store(start + TOP_LEVEL * step, tl.max(top, 1, keep_dims=True))
+
+
+@unspecialised_jit
+def pack_kernel(
+    packed, weights, means, widths, rows, channels, count, row_step, slot_step, w0, w1, w2, m0, m1, m2, d0, d1, d2,
+    SHARED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), rows - 1)[:, None]
+    steps, strides = (row_step, slot_step.to(tl.int64)), (w0, w1, w2, m0, m1, m2, d0, d1, d2)
+    _pack(packed, row, steps, (weights, means, widths), strides, channels, count, SHARED, BLOCK)
+
+
+@triton.jit
+def _pack_own(packed, row, slots, parameters, strides, channels, count, SHARED: tl.constexpr):
+    """Spares a small call a launch. The programs of a row all write the same values."""
+    _pack(packed, tl.zeros((1, 1), tl.int64) + row, (slots, 1), parameters, strides, channels, count, SHARED, 64)
+    tl.debug_barrier()
 
 
 @unspecialised_jit
@@ -164,15 +178,18 @@ def _look_up(x, cubics, row, cells, middle, reach):
 
 @unspecialised_jit
 def forward_kernel(
-    xs, widths, packed, cubics, potentials, activations, for_potential, for_activation, span,
-    rows, elements, middle, inner, slots, count, cells, groups, parts, rows_first,
-    x0, x1, x2, s0, s1, s2, o0, o1, o2,
+    xs, weights, means, widths, packed, cubics, potentials, activations, for_potential, for_activation, span,
+    rows, channels, elements, middle, inner, slots, count, cells, groups, parts, rows_first,
+    x0, x1, x2, s0, s1, s2, o0, o1, o2, w0, w1, w2, m0, m1, m2, d0, d1, d2,
     SUMMARISE: tl.constexpr, DERIVATIVES: tl.constexpr, EXTENT: tl.constexpr,
-    TILE: tl.constexpr, ACROSS: tl.constexpr, INDEX: tl.constexpr,
+    TILE: tl.constexpr, ACROSS: tl.constexpr, INDEX: tl.constexpr, PACKS: tl.constexpr, SHARED: tl.constexpr,
 ):  # fmt: skip
     real = packed.dtype.element_ty
     count = count.to(tl.int64)
     group, tile = _split(groups, parts, rows_first, INDEX)
+    if PACKS:
+        strides = w0, w1, w2, m0, m1, m2, d0, d1, d2
+        _pack_own(packed, group, slots, (weights, means, widths), strides, channels, count, SHARED)
     row, index, live = _locate(group, tile, span, rows, elements, middle, inner, TILE, ACROSS)
     own = _packed_row(packed, row, rows, slots, ACROSS)
     x = tl.load(xs + _at(index, x0, x1, x2)).to(real)
@@ -194,16 +211,20 @@ def forward_kernel(
 
 @unspecialised_jit
 def backward_kernel(
-    xs, widths, packed, g_potentials, g_activations, grad_xs, grad_widths, sums,
+    xs, weights, means, widths, packed, g_potentials, g_activations, grad_xs, grad_widths,
     has_g_potential, has_g_activation, for_x, for_each_width, for_row_width, outputs, tiles,
-    rows, elements, middle, inner, slots, count, groups, parts, rows_first,
-    x0, x1, x2, s0, s1, s2, o0, o1, o2, p0, p1, p2, a0, a1, a2,
+    rows, channels, elements, middle, inner, slots, count, groups, parts, rows_first,
+    x0, x1, x2, s0, s1, s2, o0, o1, o2, p0, p1, p2, a0, a1, a2, w0, w1, w2, m0, m1, m2, d0, d1, d2,
     SUMMARISE: tl.constexpr, ELEMENTS: tl.constexpr, COMPONENTS: tl.constexpr, DEPOSIT: tl.constexpr,
-    TILE: tl.constexpr, ACROSS: tl.constexpr, INDEX: tl.constexpr,
+    TILE: tl.constexpr, ACROSS: tl.constexpr, INDEX: tl.constexpr, PACKS: tl.constexpr, SHARED: tl.constexpr,
 ):  # fmt: skip
     real = packed.dtype.element_ty
     count = count.to(tl.int64)
     group, part = _split(groups, parts, rows_first, INDEX)
+    if PACKS:
+        strides = w0, w1, w2, m0, m1, m2, d0, d1, d2
+        _pack_own(packed, group, slots, (weights, means, widths), strides, channels, count, SHARED)
+    sums = packed + rows.to(tl.int64) * slots
     for tile in range(part, tiles, parts):
         row, index, live = _locate(group, tile, rows, rows, elements, middle, inner, TILE, ACROSS)
         own = _packed_row(packed, row, rows, slots, ACROSS)
@@ -242,10 +263,11 @@ def _add_parts(totals, sums, count, shape, limit, PARTS: tl.constexpr, BLOCK: tl
 
 @unspecialised_jit
 def total_kernel(
-    grad_weights, grad_means, grad_widths, sums, limit: tl.float64, of_weights, of_means, of_widths,
-    rows, parts, row_step, slot_step, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    grad_weights, grad_means, grad_widths, packed, limit: tl.float64, of_weights, of_means, of_widths,
+    rows, slots, parts, row_step, slot_step, PARTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Adds up each row's partial sums, and brings the weights' back to scale."""
+    """Adds up each row's partial sums, which follow the packed mixtures, and brings the weights' back to scale."""
+    sums = packed + rows.to(tl.int64) * slots
     shape = rows, parts, of_weights + of_means + of_widths, row_step, slot_step
     step = slot_step.to(tl.int64)
     _add_parts(grad_weights, sums, of_weights, shape, tl.full((), limit, sums.dtype.element_ty), PARTS, BLOCK)
