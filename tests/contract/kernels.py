@@ -65,17 +65,24 @@ def overwrites_a_busy_tile(kernel):
 
 
 def reads_a_lost_descriptor(kernel):
-    """Whether the machine code adds to a 64-bit uniform register whose two halves are one and the same register.
+    """Whether a Hopper product of one step shares a tile's descriptor with a longer product in a later block.
 
-    That is how an undefined value looks. ptxas 12.8 can drop a Hopper product's descriptor that a one-step product
-    shares with a loop that is not pipelined.
+    ptxas 12.8 then forgets the value from which the longer product's further descriptors are counted.
     """
-    if "warp_group_dot" not in kernel.asm.get("ttgir", ""):
-        return False
-    pattern = (
-        r"UIADD3 (?!UR(\d+), UP\d, UR\1,)UR\d+, (UP\d), (UR\d+), 0x(?:(?!\2,|\3\b).)*?UIADD3\.X UR\d+, \3, [^;]*\2,"
-    )
-    return bool(re.search(pattern, offline.disassemble(kernel), re.DOTALL))
+    first_blocks, block, steps = {}, 0, []
+    for line in kernel.asm.get("ptx", "").splitlines():
+        if line.startswith("$L__BB") or "%bb." in line:
+            block += 1
+        elif "wgmma.mma_async" in line:
+            steps.append(re.findall(r"%rd\d+", line))
+        elif "wgmma.commit_group" in line:
+            for descriptors in ({step[0] for step in steps}, {step[-1] for step in steps}):
+                if len(descriptors) == 1:
+                    first_blocks.setdefault(descriptors.pop(), block)
+                elif any(first_blocks.get(descriptor, block) != block for descriptor in descriptors):
+                    return True
+            steps = []
+    return False
 
 
 def faults(family, full):
@@ -94,7 +101,7 @@ def faults(family, full):
             for kernel in filter(overwrites_a_busy_tile, kernels):
                 yield f"{entry.name}: {kernel.name} loads over a tile that a product is reading"
             for kernel in filter(reads_a_lost_descriptor, kernels):
-                yield f"{entry.name}: {kernel.name} was miscompiled, and reads an undefined descriptor"
+                yield f"{entry.name}: {kernel.name} shares a descriptor in a way that ptxas miscompiles"
             for card in ("sm_80", "sm_86", "sm_89") if target == "sm_80" else (target,):
                 limit = offline.TARGETS[card].shared_memory
                 # Tile rules may shrink for the smaller cards. What fits them as built for sm_80 needs no second build.

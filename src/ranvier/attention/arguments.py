@@ -29,7 +29,7 @@ class Positions(NamedTuple):
 def _grid(name: str, value: Any) -> tuple[int, ...]:
     sizes = value if isinstance(value, tuple | list) else (value,)
     try:
-        grid = tuple([size if isinstance(size, int | torch.SymInt) else operator.index(size) for size in sizes])
+        grid: Any = tuple([size if isinstance(size, int | torch.SymInt) else operator.index(size) for size in sizes])
     except TypeError:
         raise TypeError(f"{name} must be a sequence of ints, got {value!r}") from None
     if len(grid) not in _AXES or min(grid) < 0:

@@ -4,7 +4,7 @@ Each query has one term for each key coordinate of each axis. The axes lie side 
 tile of scores gets its terms from one more matrix product, of those columns with the one-hot codes of the keys:
 
 - On a small grid, tiles are runs of keys and every tile uses all the columns.
-- On a large grid, tiles are 8-row patches of the grid. A patch needs only 16 or 32 columns, and all have one code.
+- On a large grid, tiles are 8 by 8 patches of it. A patch needs only 16 or 32 columns, and all have one code.
 
 On a single axis no terms are stored: each tile forms its own from a band of the table.
 """
@@ -48,12 +48,10 @@ def choose(k_grid: Sequence[int], patches: bool = True) -> Layout:
     for size in k_grid:
         starts.append(starts[-1] + ceil_div(size, GROUP))
     columns = round_up(starts[-1], 2) * GROUP
-    if columns <= 32 or not patches:
+    runs_pay = columns <= 32 or (columns <= MOST_COLUMNS and (len(k_grid) == 3 or _patch_waste(k_grid) > 1.1))
+    if runs_pay or not patches:
         return Layout(False, (*starts[:-1], columns // GROUP))
-    if columns <= MOST_COLUMNS and (len(k_grid) == 3 or _patch_waste(k_grid) > 1.1):
-        return Layout(False, (*starts[:-1], columns // GROUP))
-    # A patch may be two groups wide.
-    return Layout(True, (*starts[:-1], starts[-2] + round_up(starts[-1] - starts[-2], 2)))
+    return Layout(True, tuple(starts))
 
 
 def is_compact(q_grid: Sequence[int], k_grid: Sequence[int]) -> bool:

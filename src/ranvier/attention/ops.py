@@ -105,8 +105,8 @@ def relative_attention_backward(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, setting: Setting, backend: str, *operands: Tensor | None) -> Tensor:
-        ctx.numbers, ctx.backend, ctx.count = _numbers(setting), backend, len(operands)
-        results = relative_attention_forward(operands, *ctx.numbers, backend)
+        (ctx.sizes, ctx.factors), ctx.backend, ctx.count = _numbers(setting), backend, len(operands)
+        results = relative_attention_forward(operands, ctx.sizes, ctx.factors, backend)
         ctx.save_for_backward(*operands, *results)
         return results[0]
 
@@ -118,7 +118,9 @@ class _Attention(torch.autograd.Function):
         return (
             None,
             None,
-            *_spread(relative_attention_backward(operands, results, grad, needs, *ctx.numbers, ctx.backend), needs),
+            *_spread(
+                relative_attention_backward(operands, results, grad, needs, ctx.sizes, ctx.factors, ctx.backend), needs
+            ),
         )
 
 
@@ -168,15 +170,15 @@ def relative_logits_backward(
 class _Logits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, setting: Setting, backend: str, *operands: Tensor | None) -> Tensor:
-        ctx.numbers, ctx.backend = _numbers(setting), backend
+        (ctx.sizes, ctx.factors), ctx.backend = _numbers(setting), backend
         ctx.save_for_backward(*operands[:2], None, *operands[3:])
-        return relative_logits_forward(operands, *ctx.numbers, backend)
+        return relative_logits_forward(operands, ctx.sizes, ctx.factors, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ops.refuse_double_backward("relative_logits")
         needs = ctx.needs_input_grad[2:]
-        grads = relative_logits_backward(ctx.saved_tensors, grad, needs, *ctx.numbers, ctx.backend)
+        grads = relative_logits_backward(ctx.saved_tensors, grad, needs, ctx.sizes, ctx.factors, ctx.backend)
         return None, None, *_spread(grads, needs)
 
 

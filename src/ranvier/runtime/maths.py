@@ -68,6 +68,8 @@ def describe(function: FunctionType, constants: Mapping[str, Any]) -> str:
     for name, value in globals_used(function, constants).items():
         if isinstance(value, FunctionType):
             parts.append(describe(value, constants))
+        elif isinstance(value, type) and hasattr(value, "_fields"):
+            parts.append(f"{name}={value._fields}")
         elif not isinstance(value, ModuleType):
             parts.append(f"{name}={value.tobytes() if hasattr(value, 'tobytes') else value!r}")
     return "\n".join(parts)

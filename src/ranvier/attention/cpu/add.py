@@ -78,7 +78,9 @@ def sums_kernel(task, grad, targets, lengths, heads, q_grid, k_grid, sums, room)
 def _launch(kernel: Any, scores: Tensor, setting: Setting, before: Any, after: Any, **constants: Any) -> None:
     grids = [(1, 1, *grid)[-3:] for grid in (setting.q_grid, setting.k_grid)]
     cpu.launch(
-        *(kernel, math.prod(scores.shape[:-1]), strided(scores), *before, scores.shape[-3], *grids, *after),
+        kernel,
+        math.prod(scores.shape[:-1]),
+        *(strided(scores), *before, scores.shape[-3], *grids, *after),
         dtype=checks.working_dtype(scores),
         parallel=scores.numel() >= cpu.PARALLEL_WORK,
         **constants,

@@ -76,9 +76,24 @@ class _Call:
                 biases[row, :, :size] = bias
         axes = _axes(positions, setting, biases)
         self.problem = records.Problem(
-            *map(strided, (q, k, k if v is None else v, _UNREAD[torch.bool] if mask is None else mask)),
-            *(biases, (3 * axes)[:3], len(axes), 1 + sum(setting.k_grid), heads, queries, keys, size, value_size),
-            *(setting.prefix, setting.scale, setting.rel_scale, mask is not None, setting.causal),
+            q=strided(q),
+            k=strided(k),
+            v=strided(k if v is None else v),
+            mask=strided(_UNREAD[torch.bool] if mask is None else mask),
+            content_bias=biases,
+            axes=(3 * axes)[:3],
+            axis_count=len(axes),
+            term_rows=1 + sum(setting.k_grid),
+            heads=heads,
+            queries=queries,
+            keys=keys,
+            size=size,
+            value_size=value_size,
+            prefix=setting.prefix,
+            scale=setting.scale,
+            rel_scale=setting.rel_scale,
+            masked=mask is not None,
+            causal=setting.causal,
             seed=_UNREAD[torch.int32] if seed is None else seed,
             threshold=dropout.threshold(setting.dropout),
             gain=dropout.gain(setting.dropout),
@@ -178,7 +193,9 @@ def attention_backward(
         for table, needed in zip(positions.tables, needs[6:], strict=False)
     ]
     targets = records.Targets(
-        *zip(map(strided, grads), needs, strict=False),
+        q=(strided(grads[0]), needs[0]),
+        k=(strided(grads[1]), needs[1]),
+        v=(strided(grads[2]), needs[2]),
         mask=((strided(mask_sums[0]), mask_sums.stride(0) if len(mask_sums) > 1 else 0), needs[3]),
         biases=(bias_sums, needs[0] or any(needs[5:])),
         tables=(3 * list(zip(map(strided, table_sums), needs[6:], strict=False)))[:3],

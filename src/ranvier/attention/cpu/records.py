@@ -1,7 +1,6 @@
 """The CPU kernels' arguments, by name. Launchers fill these in, and kernels get them back as plain tuples.
 
-A tensor travels with its four strides. The compiled kernels are cached by their own text, so each kernel unpacks what
-it reads by field name and a change of order here must come with a change there.
+A tensor travels with its four strides.
 """
 
 from collections import namedtuple

@@ -11,6 +11,7 @@ from ranvier.attention import layout
 from ranvier.attention.arguments import Positions
 from ranvier.attention.gpu import plans, terms, tiles
 from ranvier.attention.gpu.scores import HOT
+from ranvier.attention.gpu.splitting import operand
 from ranvier.attention.positions import Setting
 
 _layout = lru_cache(maxsize=1024)(layout.choose)
@@ -28,20 +29,20 @@ def _prepare(
     kept: Sequence[Any],
 ) -> tuple[plans.Problem, tuple[Any, ...]]:
     """The problem, and the arguments that start every kernel's. q stands in for tensors that will not be read."""
+    queries = tiles.describe(q)
+    parts = queries.parts
     if positions.tables and not kept:
-        table = tiles.broadcast_view(positions.tables[0].to(q.dtype))
-        kept = [(tiles.view(terms.shifted(q, positions.position_biases[0])), table)]
+        table = positions.tables[0].to(q.dtype).expand(*q.shape[:2], -1, -1)
+        kept = [(operand(terms.shifted(q, positions.position_biases[0]), parts), operand(table, parts))]
     operands = (
-        tiles.view(terms.shifted(q, positions.content_bias)),
-        tiles.view(k),
-        tiles.view(v),
+        operand(terms.shifted(q, positions.content_bias), parts),
+        operand(k, parts),
+        operand(v, parts),
         (q, _NO_STRIDES) if mask is None else tiles.broadcast_view(mask),
         *(*kept, q, q)[:2],
         q if seed is None else seed,
     )
-    return plans.Problem(
-        tiles.describe(q), k.shape[2], v.shape[3], None if mask is None else mask.dtype, setting
-    ), operands
+    return plans.Problem(queries, k.shape[2], v.shape[3], None if mask is None else mask.dtype, setting), operands
 
 
 def attention_forward(
@@ -91,7 +92,11 @@ def attention_backward(
 ) -> list[Tensor | None]:
     problem, operands = _prepare(q, k, v, mask, seed, positions, setting, kept)
     groups, _, rows = statistics.shape
-    means, grad_view, unread = statistics.new_empty((groups, rows)), tiles.view(grad), (q, _NO_STRIDES)
+    means, grad_view, unread = (
+        statistics.new_empty((groups, rows)),
+        operand(grad, problem.queries.parts),
+        (q, _NO_STRIDES),
+    )
 
     through_q = needs[0] or any(needs[5:])
     bands = bool(positions.tables) and not kept

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="assignment"
 """The backward kernel in which a program holds a tile of keys and walks over the queries. Its tiles are transposed."""
 
 import triton
@@ -74,7 +75,7 @@ def key_gradient_kernel(
         first_key, offsets = tile * FORM.keys, lanes
         valid = lanes < keys - first_key
         if FORM.runs:
-            code_tile = tiles.load(scores.run_rows(codes, first_key, lanes, FORM), valid, FORM.columns)
+            code_tile = scores.run_codes(codes, first_key, lanes, valid, FORM)
     k_tile = tiles.load(tiles.rows_of(tiles.head_of(k, batch, head), first_key, offsets), valid, FORM.head)
     v_tile = tiles.load(tiles.rows_of(tiles.head_of(v, batch, head), first_key, offsets), valid, FORM.values)
     if FORM.held > 0:

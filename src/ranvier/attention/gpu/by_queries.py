@@ -39,13 +39,13 @@ def _visit_run(STEP: tl.constexpr, state, own, head, keys, terms, codes, FORM: t
     first, offsets, valid = keys
     code_tile = ()
     if FORM.runs:
-        code_tile = tiles.load(scores.run_rows(codes, first, offsets, FORM), valid, FORM.columns)
+        code_tile = scores.run_codes(codes, first, offsets, valid, FORM)
     carried, grad_terms = state
     carried, result = _visit(STEP, carried, own, head, keys, terms, code_tile, FORM, BOUNDED)
     if len(grad_terms) > 0:
-        if code_tile[0].dtype != result.dtype:
+        if codes.dtype.element_ty != result.dtype:
             twin = codes.to(tl.pointer_type(result.dtype)) + head[4][1] * FORM.columns.size
-            code_tile = tiles.load(scores.run_rows(twin, first, offsets, FORM), valid, FORM.columns)
+            code_tile = scores.run_codes(twin, first, offsets, valid, FORM)
         grad_terms = tiles.add_weighted(grad_terms, result, code_tile, FORM)
     return carried, grad_terms
 
@@ -120,7 +120,7 @@ def _walk_bands(STEP: tl.constexpr, carried, own, head, first_query, terms, grad
     )
     q = tiles.load(tiles.rows_of(shifted_q, first_query, lanes), valid, FORM.head)
     lower = bands.products(q, bands.block(table, first_query, 0, sizes, FORM), FORM)
-    sums, earlier = tiles.zeros(FORM.queries, FORM.head, FORM.real), tl.zeros(lower.shape, q[0].dtype)
+    sums, earlier = tiles.zeros(FORM.queries, FORM.head, FORM.real), tl.zeros(lower.shape, FORM.dtype)
     for first in range(0, stop, FORM.keys):
         upper = bands.products(q, bands.block(table, first_query, first + FORM.keys, sizes, FORM), FORM)
         tile = bands.terms(lower, upper, first_query, first, sizes, 1, FORM) * head[5]
@@ -263,7 +263,7 @@ def _differentiate(grad_q, extras, tile, k, v, i, j, valid, scale, FORM: tl.cons
     if FORM.mask_gradient:
         addresses = grad_mask[0] + i * grad_mask[1] + j * grad_mask[2]
         tl.atomic_add(addresses, grad_scores, (i < queries) & valid[None, :], sem="relaxed")
-    grad_scores = grad_scores.to(k[0].dtype)
+    grad_scores = grad_scores.to(FORM.dtype)
     return tiles.add_weighted(grad_q, grad_scores, k, FORM), grad_scores
 
 
@@ -283,11 +283,11 @@ def query_gradient_kernel(
     i = first + rows
     valid = i < queries
     grad_tile = tiles.load(tiles.rows_of(tiles.head_of(grad_out, batch, head), first, rows), valid, FORM.values)
-    out_tile = tiles.load(tiles.rows_of(tiles.head_of(out, batch, head), first, rows), valid, FORM.values)
+    out_tile = tiles.load(tiles.rows_of(tiles.head_of(out, batch, head), first, rows), valid, FORM.values, SPLIT=False)
     q_tile = tiles.load(tiles.rows_of(tiles.head_of(q, batch, head), first, rows), valid, FORM.head)
     mean = tl.zeros((FORM.queries,), FORM.real)
     for piece in tl.static_range(len(out_tile)):
-        mean += tl.sum(grad_tile[piece].to(FORM.real) * out_tile[piece].to(FORM.real), 1)
+        mean += tl.sum(tiles.widen(grad_tile[piece], FORM.real) * out_tile[piece].to(FORM.real), 1)
     tl.store(means + group.to(tl.int64) * scores.padded(queries) + i, mean, valid)
     if FORM.term_gradient or FORM.mask_gradient:
         statistics = scores.statistics_of(statistics, group, queries, FORM)

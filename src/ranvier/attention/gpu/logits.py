@@ -19,6 +19,8 @@ from ranvier.runtime import checks, gpu
 from ranvier.runtime.strides import ceil_div, next_power_of_two
 
 _HIDDEN = tl.constexpr(HIDDEN)
+#: The most keys in a tile of the kernels that have no products.
+_BLOCK_KEYS = 1024
 _GRIDS = ["heads", "queries", "queries1", "queries2", "keys1"]
 
 
@@ -36,7 +38,7 @@ class Form:
     by_offset: bool = False
     prefixed: bool = False
     head: tiles.Width | None = None
-    precision: str = "ieee"
+    parts: int = 1
 
 
 @triton.jit
@@ -186,9 +188,6 @@ def product_kernel(left, right, out, heads, count, inner, scale: tl.float64, FOR
     tiles.store(addresses, i < count, tiles.scaled(totals, tl.full((), scale, FORM.real)), FORM.head)
 
 
-TUNE: dict[str, Any] = {}
-
-
 def _launch_logits(
     sources: tuple[Any, ...],
     axis_terms: Sequence[Tensor],
@@ -196,7 +195,6 @@ def _launch_logits(
     setting: Setting,
     out: Tensor,
     form: Form,
-    warps: int,
     stages: int,
 ) -> None:
     groups, heads, queries, keys = math.prod(out.shape[:-2]), *out.shape[-3:]
@@ -205,12 +203,11 @@ def _launch_logits(
         logits_kernel,
         (groups * ceil_div(queries, form.queries) * strips,),
         *sources,
-        tuple(map(tiles.broadcast_view, axis_terms)),
+        tuple(map(tiles.strided, axis_terms)),
         () if hidden is None else tiles.broadcast_view(hidden),
         *(out, heads, queries, keys, setting.prefix, *(1, *setting.q_grid)[-2:], *(1, 1, *setting.k_grid)[-3:]),
         setting.scale,
         FORM=tiles.constants(form),
-        num_warps=warps,
         num_stages=stages,
     )
 
@@ -224,34 +221,30 @@ def _block(k_grid: Sequence[int], most: int) -> tuple[int, int]:
 def add_terms(
     logits: Tensor, axis_terms: Sequence[Tensor], hidden: Tensor | None, setting: Setting, out: Tensor
 ) -> None:
-    elements, most, warps = TUNE.get("add", (2048, 1024, 4))
-    rows, columns = _block(setting.k_grid, most)
-    form = Form(tiles.real(logits.dtype), elements // (rows * columns), rows, columns, by_offset=True)
-    _launch_logits(((), (), tiles.broadcast_view(logits)), axis_terms, hidden, setting, out, form, warps, 1)
+    rows, columns = _block(setting.k_grid, _BLOCK_KEYS)
+    form = Form(tiles.real(logits.dtype), 2 * _BLOCK_KEYS // (rows * columns), rows, columns, by_offset=True)
+    _launch_logits(((), (), tiles.strided(logits)), axis_terms, hidden, setting, out, form, 1)
 
 
 @lru_cache(maxsize=256)
-def _sum_form(dtype: torch.dtype, k_grid: tuple[int, ...], by_offset: bool, elements: int, most: int) -> SumForm:
-    planes, height, width = map(next_power_of_two, k_grid)
-    columns = min(max(width, 8), most)
-    rows = min(height, most // columns)
-    return SumForm(tiles.real(dtype), elements // (rows * columns), planes, height // rows, rows, columns, by_offset)
+def _sum_form(dtype: torch.dtype, k_grid: tuple[int, ...], by_offset: bool) -> SumForm:
+    (planes, height, _), (rows, columns) = map(next_power_of_two, k_grid), _block(k_grid[1:], _BLOCK_KEYS)
+    queries = max(4 * _BLOCK_KEYS // max(rows * columns, height, planes), 1)
+    return SumForm(tiles.real(dtype), queries, planes, height // rows, rows, columns, by_offset)
 
 
 def sum_terms(grad: Tensor, sums: Sequence[Tensor | None], setting: Setting, by_offset: bool = True) -> None:
     groups, heads, queries = math.prod(grad.shape[:-2]), *grad.shape[-3:-1]
     k_grid, sums = (1, 1, *setting.k_grid)[-3:], (None, None, *sums)[-3:]
-    elements, most, warps = TUNE.get("sums", (4096, 1024, 4))
-    form = _sum_form(grad.dtype, k_grid, by_offset, elements, most)
+    form = _sum_form(grad.dtype, k_grid, by_offset)
     gpu.launch(
         sums_kernel,
         (groups * ceil_div(queries, form.queries),),
-        tiles.broadcast_view(grad),
-        tuple([() if target is None else tiles.broadcast_view(target) for target in sums]),
+        tiles.strided(grad),
+        tuple([() if target is None else tiles.strided(target) for target in sums]),
         *(heads, queries, *(1, *setting.q_grid)[-2:], *k_grid),
         *[0 if target is None else target.shape[-1] for target in sums],
         FORM=tiles.constants(form),
-        num_warps=warps,
     )
 
 
@@ -262,44 +255,41 @@ def _term_buffer(q: Tensor, setting: Setting) -> tuple[layout.Layout, Tensor, tu
     return chosen, buffer, buffer.tensor_split([start * layout.GROUP for start in chosen.starts[1:-1]], 3)
 
 
+def _product_tile(queries: tiles.Queries) -> tuple[int, int, int]:
+    """The tile and the stages of a kernel that multiplies by rows of q or k."""
+    row_bytes = tiles.width(queries.shape[3]).padded * queries.dtype.itemsize
+    if queries.card.shared_memory > 2**17 and queries.dtype != torch.float64 and row_bytes <= 512:
+        return (128, 32, 3) if row_bytes <= 256 else (64, 32, 2)
+    return (32, 32, 1) if row_bytes <= 512 else (16, 16, 1)
+
+
 def logits_forward(
     q: Tensor, k: Tensor, hidden: Tensor | None, positions: Positions, setting: Setting, out: Tensor
 ) -> None:
     chosen, buffer, axis_terms = _term_buffer(q, setting)
     described = tiles.describe(q)
     terms.form_terms(q, described, positions, setting, chosen, setting.rel_scale, buffer)
-    head, precision = tiles.width(q.shape[3]), TUNE.get("precision", described.precision)
-    side = min(max(16384 // ((head.first + head.second) * q.dtype.itemsize), 16), 64)
-    side = next_power_of_two(side + 1) // 2
-    queries, keys, warps, stages = TUNE.get(
-        "logits",
-        (128, 32, 4, 3)
-        if head.padded * q.dtype.itemsize <= 256 and described.card.shared_memory > 2**17
-        else (side, side, 4, 1),
-    )
+    head, (queries, keys, stages) = tiles.width(q.shape[3]), _product_tile(described)
     columns = _block(setting.k_grid, keys)[1]
-    form = Form(tiles.real(q.dtype), queries, keys // columns, columns, False, setting.prefix > 0, head, precision)
+    form = Form(
+        tiles.real(q.dtype), queries, keys // columns, columns, False, setting.prefix > 0, head, described.parts
+    )
     sources = tiles.view(terms.shifted(q, positions.content_bias)), tiles.view(k), ()
-    _launch_logits(sources, axis_terms, hidden, setting, out, form, warps, stages)
+    _launch_logits(sources, axis_terms, hidden, setting, out, form, stages)
 
 
 def _product(left: Tensor, right: Tensor, scale: float, like: Tensor) -> Tensor:
     """scale * left @ right, laid out as the gradient of `like`."""
     out, (batch, heads, count, inner) = layout.rows_like(like, like.shape[3]), left.shape
-    head, precision = tiles.width(like.shape[3]), TUNE.get("precision", tiles.describe(like).precision)
-    row_bytes = (head.first + head.second) * like.dtype.itemsize
-    queries, keys, warps, stages = TUNE.get(
-        "product",
-        (128, 32, 8, 3)
-        if row_bytes <= 256 and like.dtype != torch.float64 and gpu.card(like).shared_memory > 2**17
-        else (64, 16, 4, 2),
-    )
+    described = tiles.describe(like)
+    queries, keys, stages = _product_tile(described)
+    form = Form(tiles.real(like.dtype), queries, 1, keys, head=tiles.width(like.shape[3]), parts=described.parts)
     gpu.launch(
         product_kernel,
         (batch * heads * ceil_div(count, queries),),
-        *(tiles.broadcast_view(left), tiles.view(right), tiles.view(out), heads, count, inner, scale),
-        FORM=tiles.constants(Form(tiles.real(like.dtype), queries, 1, keys, head=head, precision=precision)),
-        num_warps=warps,
+        *(tiles.strided(left), tiles.view(right), tiles.view(out), heads, count, inner, scale),
+        FORM=tiles.constants(form),
+        num_warps=8 if queries > 64 else 4,
         num_stages=stages,
     )
     return out

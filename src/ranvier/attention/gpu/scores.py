@@ -62,24 +62,32 @@ def run_rows(buffer, first, rows, FORM: tl.constexpr):
 
 
 @triton.jit
+def run_codes(codes, first, rows, valid, FORM: tl.constexpr):
+    pieces = tiles.load(run_rows(codes, first, rows, FORM), valid, FORM.columns)
+    if FORM.parts > 1:  # they are exact in one part
+        pieces = [piece.to(tl.bfloat16) for piece in pieces]
+    return pieces
+
+
+@triton.jit
 def patch_count(grid, FORM: tl.constexpr):
-    return grid[0] * tl.cdiv(grid[1], FORM.patch_height) * tl.cdiv(grid[2], FORM.patch_width)
+    return grid[0] * tl.cdiv(grid[1], FORM.patch_height) * tl.cdiv(grid[2], 8)
 
 
 @triton.jit
 def patch_corner(patch, grid, FORM: tl.constexpr):
-    row, column = tiles.divide(patch, tl.cdiv(grid[2], FORM.patch_width))
+    row, column = tiles.divide(patch, tl.cdiv(grid[2], 8))
     plane = 0
     if FORM.axes == 3:
         plane, row = tiles.divide(row, tl.cdiv(grid[1], FORM.patch_height))
-    return plane, row * FORM.patch_height, column * FORM.patch_width
+    return plane, row * FORM.patch_height, column * 8
 
 
 @triton.jit
 def patch_keys(corner, sizes, grid, FORM: tl.constexpr):
     """A patch's first key, the others' distances from it, and which of them are on the grid."""
     lanes = tl.arange(0, FORM.keys)
-    y, x = lanes // FORM.patch_width, lanes % FORM.patch_width
+    y, x = lanes // 8, lanes % 8
     valid = tl.full((FORM.keys,), True, tl.int1)
     if FORM.ragged:
         valid = (y < grid[1] - corner[1]) & (x < grid[2] - corner[2])
@@ -88,15 +96,15 @@ def patch_keys(corner, sizes, grid, FORM: tl.constexpr):
 
 @triton.jit
 def patch_codes(corner, dtype, FORM: tl.constexpr):
-    """Columns 0 to 7 stand for the patch's rows, 8 to 23 for its columns and 24 to 31 for the plane."""
+    """Columns 0 to 7 stand for the patch's rows, 8 to 15 for its columns and 16 to 23 for the plane."""
     lanes, columns = tl.arange(0, FORM.keys)[:, None], tl.arange(0, FORM.columns.size)[None, :]
-    y = lanes // FORM.patch_width
+    y = lanes // 8
     if FORM.patch_height < 8:
         y += corner[1] % 8
-    hot = (columns == y) | (columns == 8 + lanes % FORM.patch_width)
+    hot = (columns == y) | (columns == 8 + lanes % 8)
     if FORM.axes == 3:
-        hot |= columns == 24 + corner[0] % 8
-    return tl.where(hot, HOT, 0.0).to(dtype)
+        hot |= columns == 16 + corner[0] % 8
+    return tl.where(hot, HOT, 0.0).to(tl.bfloat16 if FORM.parts > 1 else dtype)
 
 
 @triton.jit
@@ -107,11 +115,10 @@ def patch_terms(terms, corner, first, rows, valid, sizes, grid, FORM: tl.constex
     """
     columns = tl.arange(0, FORM.columns.size)[None, :]
     slot = columns // 8
-    group = tl.where(slot == 0, grid[3] + corner[1] // 8, grid[4] + corner[2] // 8 + slot - 1)
+    group = tl.where(slot == 0, grid[3] + corner[1] // 8, grid[4] + corner[2] // 8)
     used = valid[:, None]
-    if FORM.columns.size > 16:
-        group = tl.where(slot == 3, corner[0] // 8, group)
-        used &= (slot <= FORM.patch_width // 8) | ((slot == 3) & (FORM.axes == 3))
+    if FORM.axes == 3:
+        group, used = tl.where(slot == 2, corner[0] // 8, group), used & (slot < 3)
     start = (group.to(tl.int64) * padded(sizes[0]) + first) * 8
     return terms + start + (rows[:, None] * 8 + columns % 8), used
 

@@ -29,15 +29,14 @@ _PER_AXIS = [
 
 @dataclass(frozen=True)
 class Form:
-    """If the heads have all their tables `in_common`, a tile mixes them. With `jointly`, one sweep covers all axes."""
+    """With `jointly`, one sweep covers all the axes, and its tiles mix the heads, which must share their tables."""
 
     head: tiles.Width
     real: Any
-    precision: str
+    parts: int
     ratio: bool
     queries: int
     columns: int
-    in_common: bool
     jointly: bool
 
 
@@ -82,16 +81,16 @@ def _gather(tables, indices, numbers, head, coordinate, columns, FORM: tl.conste
 def _members(tile, head, coordinate, length, inner, sizes, FORM: tl.constexpr):
     """The batch items, heads and tokens of a tile of the queries at one coordinate, and which of them exist."""
     batches, heads, tokens, prefix = sizes
-    others, first = tokens // length, tl.cast(tile, tl.int64) * FORM.queries
+    first, lanes = tl.cast(tile, tl.int64) * FORM.queries, tl.arange(0, FORM.queries)
     if FORM.jointly:
-        batch, token = first.to(tl.int32) + tl.arange(0, FORM.queries), tl.full((FORM.queries,), coordinate, tl.int32)
+        batch, own_head = tiles.divide(first.to(tl.int32) + lanes, heads)
+        token = tl.full((FORM.queries,), coordinate, tl.int32)
     else:
-        extra, other = tiles.divide((first % others).to(tl.int32) + tl.arange(0, FORM.queries), others)
+        others = tokens // length
+        extra, other = tiles.divide((first % others).to(tl.int32) + lanes, others)
         outer, within = tiles.divide(other, inner)
-        batch, token = (first // others).to(tl.int32) + extra, (outer * length + coordinate) * inner + within
-    own_head = head
-    if FORM.in_common:
-        batch, own_head = tiles.divide(batch, heads)
+        batch, own_head = (first // others).to(tl.int32) + extra, head
+        token = (outer * length + coordinate) * inner + within
     return batch, own_head, prefix + token, batch < batches
 
 
@@ -134,7 +133,7 @@ def _form_tile(q, tables, indices, numbers, bias, terms, program, sweep, sizes, 
     """`sweep` is its length, the tokens from one coordinate to the next, and its first and last column groups."""
     length, inner, start, stop = sweep
     rest, coordinate = tiles.divide(program, length)
-    tile, owner = tiles.divide(rest, 1 if FORM.in_common else sizes[1])
+    tile, owner = tiles.divide(rest, 1 if FORM.jointly else sizes[1])
     batch, head, token, valid = _members(tile, owner, coordinate, length, inner, sizes, FORM)
     q_tile = tiles.load(_query_rows(q, batch, head, token), valid, FORM.head)[0]
     for first in tl.range(start * 8, stop * 8, FORM.columns, num_stages=1):
@@ -199,7 +198,7 @@ def term_gradient_kernel(
     table_rows = _gather(tables, indices, numbers, owner, coordinate, columns, FORM).to(dtype)
     pair_total = tl.zeros((FORM.columns, FORM.head.first), FORM.real)
     bias_total = tl.zeros((FORM.head.first,), FORM.real)
-    members = batches.to(tl.int64) * (heads if FORM.in_common else 1) * (tokens // length)
+    members = batches.to(tl.int64) * (heads if FORM.jointly else 1) * (tokens // length)
     count = tl.cdiv(members, FORM.queries).to(tl.int32)
     for step in range(split, count, splits):
         tile = tl.where(backwards != 0, count - 1 - step, step)

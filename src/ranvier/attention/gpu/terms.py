@@ -17,7 +17,6 @@ from ranvier.runtime.strides import ceil_div, next_power_of_two
 
 #: Up to this many queries on a grid, as in a window, a tile can be filled from the batch and the heads alone.
 _MOST_JOINT_TOKENS = 256
-TUNE: dict[str, Any] = {}
 
 
 def shifted(q: Tensor, bias: Tensor | None) -> Tensor:
@@ -37,17 +36,13 @@ class _Problem(NamedTuple):
     biased: bool
 
     @property
-    def in_common(self) -> bool:
-        return not self.biased and all(math.prod(table[:-2]) == 1 for table in self.tables)
-
-    @property
     def jointly(self) -> bool:
         small = math.prod(self.setting.q_grid) <= _MOST_JOINT_TOKENS and self.layout.columns <= MOST_COLUMNS
-        return small and self.in_common and TUNE.get("joint", True)
+        return small and not self.biased and all(math.prod(table[:-2]) == 1 for table in self.tables)
 
     @property
     def owners(self) -> int:
-        return 1 if self.in_common else self.queries.shape[1]
+        return 1 if self.jointly else self.queries.shape[1]
 
 
 class _Sweep(NamedTuple):
@@ -62,21 +57,20 @@ class _Sweep(NamedTuple):
 
 
 def _problem(queries: tiles.Queries, positions: Positions, setting: Setting, layout: Layout, factor: float) -> _Problem:
-    biased = any([bias is not None for bias in positions.position_biases])  # noqa: C419
+    biased = any(bias is not None for bias in positions.position_biases)
     return _Problem(queries, setting, layout, factor, tuple([table.shape for table in positions.tables]), biased)
 
 
 def _sweeps(problem: _Problem, most_queries: int) -> list[_Sweep]:
     """Each has the largest tiles that take 16 KB."""
-    (batches, heads, _, size), dtype, _, precision = problem.queries
+    (batches, heads, _, size), dtype, _, parts = problem.queries
     q_grid, starts, head = problem.setting.q_grid, problem.layout.starts, tiles.width(size, split=False)
     rows, sweeps = max(16384 // (head.first * dtype.itemsize), 16), []
     for axes in [range(len(q_grid))] if problem.jointly else [range(axis, axis + 1) for axis in range(len(q_grid))]:
         length = math.prod(q_grid[axes.start : axes.stop])
         groups = starts[axes[-1]] - starts[axes[0]] + ceil_div(problem.setting.k_grid[axes[-1]], GROUP)
         tile = min(rows, most_queries), min(max(next_power_of_two(groups * GROUP), 16), rows, MOST_COLUMNS)
-        flags = problem.in_common, problem.jointly
-        form = term_kernels.Form(head, tiles.real(dtype), precision, problem.setting.ratio, *tile, *flags)
+        form = term_kernels.Form(head, tiles.real(dtype), parts, problem.setting.ratio, *tile, problem.jointly)
         count = ceil_div(batches * heads // problem.owners * math.prod(q_grid) // length, form.queries)
         sweeps.append(_Sweep(axes, length, math.prod(q_grid[axes.stop :]), groups, count, form))
     return sweeps
@@ -117,14 +111,13 @@ def _strided(tensor: Tensor | None) -> tuple[Any, ...]:
 
 @lru_cache(maxsize=1024)
 def _forming(problem: _Problem) -> gpu.Launch:
-    sweeps = _sweeps(problem, TUNE.get("rows", 64 if problem.layout.patches else 128))
+    sweeps = _sweeps(problem, 64 if problem.layout.patches else 128)
     return gpu.Launch(
         term_kernels.terms_kernel,
         (max(sweep.length * sweep.tiles for sweep in sweeps) * problem.owners * len(sweeps),),
         **_numbers(problem, range(len(problem.tables))),
         groups=problem.layout.starts[-1],
         FORM=tiles.constants(max(sweeps, key=lambda sweep: sweep.form.columns).form),
-        num_warps=TUNE.get("warps", 4),
     )
 
 
@@ -161,9 +154,12 @@ class _SweepPlan(NamedTuple):
 def _sweep_plan(problem: _Problem, sweep: _Sweep) -> _SweepPlan:
     (*_, size), dtype, card, _ = problem.queries
     # Enough programs to fill the card, unless their partial sums would outweigh the queries that they read.
-    share = ceil_div(sweep.tiles, ceil_div(TUNE.get("fill", 8) * card.processors, problem.owners * sweep.length))
+    share = ceil_div(sweep.tiles, ceil_div(8 * card.processors, problem.owners * sweep.length))
     splits = ceil_div(sweep.tiles, max(share, sweep.form.columns // 16))
     programs, columns = problem.owners * splits * sweep.length, sweep.groups * GROUP
+    options = {"num_stages": 1, "num_warps": 8 if dtype.itemsize > 2 else 4}
+    if dtype.itemsize == 2 and card.capability == 90:
+        options |= {"num_stages": 3, **({"maxnreg": 128 if columns <= 32 else 168} if size <= 64 else {})}
     launches = [
         gpu.Launch(
             term_kernels.term_gradient_kernel,
@@ -176,8 +172,7 @@ def _sweep_plan(problem: _Problem, sweep: _Sweep) -> _SweepPlan:
             splits=splits,
             backwards=(sweep.axes.start + block + 1) % 2,  # each starts on what the one before left in the cache
             FORM=tiles.constants(sweep.form),
-            maxnreg=TUNE.get("back_regs"),
-            num_stages=TUNE.get("back_stages", 3 if dtype.itemsize == 2 and card.shared_memory > 2**17 else 1),
+            **options,
         )
         for block in range(ceil_div(columns, sweep.form.columns))
     ]
@@ -188,7 +183,7 @@ def _sweep_plan(problem: _Problem, sweep: _Sweep) -> _SweepPlan:
 @lru_cache(maxsize=1024)
 def _passing_back(problem: _Problem, *needs: bool) -> tuple[list[_SweepPlan], gpu.Launch | None]:
     """The plan of each sweep, and the launch that sums the gradients of the tables that `needs` marks."""
-    sweeps, summed, q_grid = _sweeps(problem, TUNE.get("back_rows", 64)), [], problem.setting.q_grid
+    sweeps, summed, q_grid = _sweeps(problem, 64), [], problem.setting.q_grid
     plans = [_sweep_plan(problem, sweep) for sweep in sweeps]
     for sweep, plan in zip(sweeps, plans, strict=True):
         for axis in filter(needs.__getitem__, sweep.axes):
@@ -200,7 +195,7 @@ def _passing_back(problem: _Problem, *needs: bool) -> tuple[list[_SweepPlan], gp
         return plans, None
     grid = max(axis["owners"] * axis["rows"] for axis in summed), ceil_div(problem.queries.shape[3], 16), len(summed)
     form = tiles.constants(
-        term_kernels.Form(sweeps[0].form.head, sweeps[0].form.real, "", problem.setting.ratio, 0, 0, False, False)
+        term_kernels.Form(sweeps[0].form.head, sweeps[0].form.real, 1, problem.setting.ratio, 0, 0, False)
     )
     return plans, gpu.Launch(term_kernels.table_gradient_kernel, grid, **_per_axis(summed), FORM=form)
 

@@ -1,6 +1,10 @@
+# mypy: disable-error-code="assignment"
 """Tiles of q, k and v, and their products.
 
 A head size that is not a power of two, such as 80 or 96, is held as a tuple of two pieces and not padded.
+
+NVIDIA's matrix units multiply float32 as sums of bfloat16 parts. The attention kernels use each tile many times, so
+they get their float32 operands already split, and then each piece is a tuple of its parts.
 """
 
 from dataclasses import dataclass
@@ -36,11 +40,12 @@ def constants(form: Any) -> Any:
 
 @dataclass(frozen=True)
 class Width:
-    """`size` columns, as a piece of `first` and perhaps another of `second`."""
+    """`size` columns, as a piece of `first` and perhaps another of `second`. Split rows hold `parts` of them."""
 
     size: int
     first: int
     second: int = 0
+    parts: int = 1
 
     @property
     def padded(self) -> int:
@@ -55,23 +60,20 @@ def width(size: int, split: bool = True) -> Width:
 
 
 class Queries(NamedTuple):
-    """What launch plans depend on, of the queries. `precision` is how to multiply their tiles."""
+    """What launch plans depend on, of the queries. Their products split each operand into `parts`."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     card: gpu.Card
-    precision: str
+    parts: int
 
 
 def describe(q: Tensor) -> Queries:
-    """Six bfloat16 products of the operands' three parts keep float32's accuracy, and run on the matrix units."""
-    card, dtype, precision = gpu.card(q), q.dtype, "ieee"
+    """Three parts hold every bit of a float32, and two are already finer than TF32."""
+    card, dtype, parts = gpu.card(q), q.dtype, 1
     if dtype == torch.float32 and card.vendor == "cuda" and card.capability >= 80 and not gpu.INTERPRETED:
-        precision = "tf32" if gpu.dot_precision() == "tf32" else FULL[0]
-    return Queries(q.shape, dtype, card, precision)
-
-
-FULL = ["bf16x6"]
+        parts = 2 if gpu.dot_precision() == "tf32" else 3
+    return Queries(q.shape, dtype, card, parts)
 
 
 def real(dtype: torch.dtype) -> Any:
@@ -84,6 +86,11 @@ _broadcast_strides = lru_cache(maxsize=1024)(broadcast_strides)
 def broadcast_view(tensor: Tensor) -> tuple[Any, ...]:
     """A tensor that broadcasts to four axes, such as a mask, as a kernel argument."""
     return tensor, _broadcast_strides(tensor.shape, tensor.stride(), 4)
+
+
+def strided(tensor: Tensor) -> tuple[Any, ...]:
+    """A tensor of 3 or 4 axes as a kernel argument."""
+    return tensor, (0, *tensor.stride())[-4:]
 
 
 def view(tensor: Tensor) -> tuple[Any, ...]:
@@ -132,13 +139,51 @@ def _piece(rows, valid, START: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.const
 
 
 @triton.jit
-def load(rows, valid, WIDTH: tl.constexpr):
-    addresses, used = _piece(rows, valid, 0, WIDTH.first, WIDTH.size)
-    pieces = (tl.load(addresses, used, other=0.0),)
+def _load_piece(rows, valid, START: tl.constexpr, COUNT: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr):
+    addresses, used = _piece(rows, valid, START, COUNT, WIDTH.size)
+    piece = tl.load(addresses, used, other=0.0)
+    if PARTS > 1:
+        piece = (piece,)
+        for part in tl.static_range(1, PARTS):
+            piece += (tl.load(addresses + part * ((WIDTH.size + 15) // 16 * 16), used, other=0.0),)
+    return piece
+
+
+@triton.jit
+def load(rows, valid, WIDTH: tl.constexpr, SPLIT: tl.constexpr = True):
+    PARTS: tl.constexpr = WIDTH.parts if SPLIT else 1
+    pieces = (_load_piece(rows, valid, 0, WIDTH.first, WIDTH, PARTS),)
     if WIDTH.second:
-        rest, rest_used = _piece(rows, valid, WIDTH.first, WIDTH.second, WIDTH.size)
-        pieces = pieces[0], tl.load(rest, rest_used, other=0.0)
+        pieces += (_load_piece(rows, valid, WIDTH.first, WIDTH.second, WIDTH, PARTS),)
     return pieces
+
+
+@triton.jit
+def split(tile, PARTS: tl.constexpr):
+    """The parts of a float32 tile. A bfloat16 tile is its one part, and a tuple is split already."""
+    if not isinstance(tile, tl.tensor):
+        parts = tile
+    elif tile.dtype == tl.bfloat16:
+        parts = (tile,)
+    else:
+        parts, rest = (), tile.to(tl.float32)
+        for _ in tl.static_range(PARTS - 1):
+            # Cutting the bits off is four times as fast as converting there and back.
+            leading = (rest.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+            parts, rest = parts + (leading.to(tl.bfloat16),), rest - leading
+        parts += (rest.to(tl.bfloat16),)
+    return parts
+
+
+@triton.jit
+def widen(piece, REAL: tl.constexpr):
+    if isinstance(piece, tl.tensor):
+        total = piece.to(REAL)
+    else:
+        total = piece[0].to(REAL)
+        for part in tl.static_range(1, len(piece)):
+            total += piece[part].to(REAL)
+    return total
 
 
 @triton.jit
@@ -181,24 +226,38 @@ def in_registers(pieces):
 
 @triton.jit
 def dot(left, right, total, FORM: tl.constexpr):
-    return tl.dot(left, right, total, input_precision=FORM.precision, out_dtype=total.dtype)
+    if FORM.parts == 1:
+        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee", out_dtype=total.dtype)
+    else:
+        lefts, rights, product = split(left, FORM.parts), split(right, FORM.parts), tl.zeros_like(total)
+        # The matrix units round their sums toward zero, so the small products come first, and `total` last.
+        for order in tl.static_range(FORM.parts - 1, -1, -1):
+            for part in tl.static_range(order + 1):
+                if part < len(lefts) and order - part < len(rights):
+                    product = tl.dot(lefts[part], rights[order - part], product)
+        total += product
+    return total
+
+
+@triton.jit
+def _transposed(piece):
+    return tl.trans(piece) if isinstance(piece, tl.tensor) else [tl.trans(part) for part in piece]
 
 
 @triton.jit
 def add_inner(total, left, right, FORM: tl.constexpr):
     """total + left @ right.T, where both are in pieces."""
     for piece in tl.static_range(len(left)):
-        total = dot(left[piece], tl.trans(right[piece]), total, FORM)
+        total = dot(left[piece], _transposed(right[piece]), total, FORM)
     return total
 
 
 @triton.jit
 def add_weighted(totals, weights, pieces, FORM: tl.constexpr):
     """totals + weights @ pieces."""
-    weights = weights.to(pieces[0].dtype)
     sums = (dot(weights, pieces[0], totals[0], FORM),)
     if len(pieces) == 2:
-        sums = sums[0], dot(weights, pieces[1], totals[1], FORM)
+        sums += (dot(weights, pieces[1], totals[1], FORM),)
     return sums
 
 
