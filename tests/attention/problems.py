@@ -81,8 +81,10 @@ def results(call, tensors, options, wanted=None):
     return {"out": out} | {name: grad for name, grad in zip(names, grads, strict=True) if grad is not None}
 
 
-def check(call, tensors, options, device, dtype=torch.float32, wanted=None):
+def check(call, tensors, options, device, dtype=torch.float32, wanted=None, arrange=None):
     tensors = {name: cast(tensor, dtype, device) for name, tensor in tensors.items()}
+    if arrange:
+        tensors = {name: arrange(tensor) for name, tensor in tensors.items()}
     found = results(call, tensors, options, wanted)
     with ranvier.backend("reference"):
         expected = results(call, {name: cast(t, torch.float64) for name, t in tensors.items()}, options, wanted)
