@@ -27,6 +27,8 @@ def test_torch_compile_with_dynamic_sizes(entry, backend):
     call = torch.compile(entry.call, fullgraph=True, backend="aot_eager", dynamic=True)
     for size in (entry.size, entry.similar_sizes[0]):
         entry.check(entry.sample(backend.device, size=size), call=call)
+    # With no gradient wanted, torch.compile calls a Function's forward by another route.
+    entry.check(entry.sample(), wanted=(), call=torch.compile(entry.call, fullgraph=True, backend="eager"))
 
 
 @on_gpu

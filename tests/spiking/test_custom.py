@@ -177,3 +177,32 @@ def test_annealing_a_surrogate_takes_effect_and_compiles_nothing(backend):
 def test_a_fault_in_a_surrogate_is_raised(backend):
     with pytest.raises(ZeroDivisionError):
         neuron(uniform(4, 3).requires_grad_(), surrogate=lambda h, theta: 1 / 0)
+
+
+@pytest.mark.backends("reference", "interpreter")
+def test_a_straight_through_surrogate_may_return_a_number(backend):
+    x = uniform(1, 3).requires_grad_()
+    neuron(x, surrogate=lambda h, theta: 0.5).spikes.sum().backward()
+    assert x.grad.tolist() == [[0.5] * 3]
+
+
+@pytest.mark.backends("numba")
+def test_two_steps_compile_into_one_graph_for_inference(backend):
+    leak, count = fuse(lambda x, v: (0.5 * v + x, 0.5 * v + x)), fuse(lambda x, n: (n + (x > 1), n + (x > 1)))
+    compiled = torch.compile(lambda x: count(leak(x)[0])[0], fullgraph=True, backend="eager")
+    assert compiled(torch.ones(4, 1)).flatten().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.backends("numba")
+def test_a_changed_captured_value_takes_effect_under_torch_compile(backend):
+    settings = SimpleNamespace(gain=1.0, slope=1.0)
+    step, x = fuse(lambda x: x * settings.gain), torch.ones(1, 1, requires_grad=True)
+
+    def surrogate(h, theta):
+        return h * 0 + settings.slope
+
+    compiled = torch.compile(
+        lambda x: neuron(step(x)[0], surrogate=surrogate).spikes, fullgraph=True, backend="aot_eager"
+    )
+    for settings.gain, settings.slope in ((2.0, 3.0), (2.0, 5.0), (2.0, 7.0), (4.0, 7.0)):
+        assert torch.autograd.grad(compiled(x), x)[0].item() == settings.gain * settings.slope

@@ -137,6 +137,10 @@ class FusedStep:
         if backend == "reference":
             results = reference.run(_by_position(*form), len(self.states), call, lengths, (*inputs, *values))
         else:
+            if torch.compiler.is_compiling():
+                # The result is dropped. The call makes torch.compile watch the values that the step captures.
+                one = x.new_ones(())
+                _by_position(*form)([one] * len(inputs), [one] * len(self.states), [one] * len(traced))
             results = run(call, lengths, *inputs, *values)
         if not return_state:
             return *results, None

@@ -102,6 +102,9 @@ def run(
         text = program(step, function, len(arguments), *design)
     else:
         text, arguments = _program_with_callable(step, function, *design)
+        if text and torch.compiler.is_compiling():
+            # The result is dropped. The call makes torch.compile watch the values that the surrogate captures.
+            function(x.new_ones(()), x.new_ones(()))
     if text:
         return loop(Call(text, *call[1:]), lengths, x, *values, *arguments)
     # The surrogate cannot be traced. A first pass finds the potentials, and the second reads their slopes as an input.

@@ -42,7 +42,9 @@ def fire(
         count = torch.ones_like(h) if max_spikes == 1 else torch.floor(h / theta)
         count = count if max_spikes is None else count.clamp(max=max_spikes)
         count = torch.where(h > theta if strict else h >= theta, count, 0.0)
-    return WithSlope.apply(count, h - (theta.detach() if detach_threshold else theta), surrogate(h, theta))
+    slope = surrogate(h, theta)
+    slope = slope if isinstance(slope, Tensor) else h.new_full((), slope)
+    return WithSlope.apply(count, h - (theta.detach() if detach_threshold else theta), slope)
 
 
 def reported(spikes: Tensor, h: Tensor, theta: Tensor, undefined: float | None = None) -> Tensor:

@@ -159,7 +159,9 @@ def _sum_to(grad: Tensor, operand: Tensor) -> Tensor:
 
 class _Steps(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, keep: bool, lengths: Tensor | None, *operands: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        # With no gradient, torch.compile leaves `ctx` out if there are as many parameters here as arguments.
+        call, keep, lengths, *operands = arguments
         inputs, values = operands[: call.inputs], operands[call.inputs :]
         tensors = [value if isinstance(value, Tensor) else None for value in values]
         scalars = [0.0 if isinstance(value, Tensor) else value for value in values]

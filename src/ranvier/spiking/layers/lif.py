@@ -218,4 +218,8 @@ class RecurrentLIF(LIF):
 def _brief(value: Any) -> str:
     if not isinstance(value, Tensor):
         return repr(value)
-    return f"{value.item():g}" if value.ndim == 0 and not value.is_meta else f"tensor{list(value.shape)}"
+    return (
+        f"{value.item():g}"
+        if value.numel() == 1 and type(value) in (Tensor, nn.Parameter) and not value.is_meta
+        else f"tensor{list(value.shape)}"
+    )

@@ -156,9 +156,9 @@ def _weight_gradient(
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, call: Call, wanted: Any, lengths: Any, weight: Tensor, previous: Any, values: Tensor, *inputs: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        # Unpacked here for the reason given in `engine.ops`.
+        call, wanted, lengths, weight, previous, values, *inputs = arguments
         keep = wanted is not None
         *results, trail, drive = recurrent_forward(
             call.program, inputs, values, weight, previous, lengths, call.time_dim > 0, keep, call.backend

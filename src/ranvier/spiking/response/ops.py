@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ranvier.runtime import backends, ops
 from ranvier.runtime import program as programs
-from ranvier.spiking.engine.ops import Call, _join, _sum_to
+from ranvier.spiking.engine.ops import _join, _sum_to
 from ranvier.spiking.engine.space import space_of
 
 # Kernels read taps a block at a time, up to this many past the last.
@@ -125,7 +125,9 @@ class Response(torch.autograd.Function):
     """`operands` are the inputs and then the parameters. `taps` and the returned potential have the working dtype."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, taps: Tensor, *operands: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        # Unpacked here for the reason given in `engine.ops`.
+        call, taps, *operands = arguments
         inputs, values = operands[: call.inputs], operands[call.inputs :]
         tensors = [value if isinstance(value, Tensor) else None for value in values]
         scalars = [0.0 if isinstance(value, Tensor) else value for value in values]
