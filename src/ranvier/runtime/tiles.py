@@ -58,7 +58,7 @@ def flipped(items, FLIP: tl.constexpr):
     """A tuple, backwards if `FLIP`."""
     result = ()
     for j in tl.static_range(len(items)):
-        result += (items[len(items) - 1 - j if FLIP else j],)
+        result += (items[len(items) - 1 - j if FLIP else j],)  # type: ignore[assignment]
     return result
 
 

@@ -2,8 +2,8 @@
 
 from ranvier.runtime.maths import staged, xp
 
-# Set by each launch: whether the work is in float64.
-WIDE = False
+# Set by each launch: whether the work is in float64, and whether its inputs and results have only 16 bits.
+WIDE = COARSE = False
 
 LOG2_E = 1.4426950408889634
 
@@ -72,8 +72,12 @@ def softplus(x):
         rounded = 1.0 + small
         ratio = xp.where(rounded == 1.0, 1.0, xp.log(rounded) / (rounded - 1.0))
         return xp.where(x > 20.0, x, xp.maximum(x, 0.0) + small * ratio)
+    elif COARSE:
+        # log1p(e) / e on [0, 1], within 1e-5.
+        ratio = ((-0.0234436558 * small + 0.100139733) * small - 0.209079536) * small + 0.324849581
+        return xp.maximum(x, 0.0) + small * ((ratio * small - 0.499314652) * small + 0.999990592)
     else:
-        # log1p(e) / e on [0, 1], within 4e-8.
+        # The same within 4e-8.
         ratio = ((0.00512610212 * small - 0.0290740646) * small + 0.0775160866) * small - 0.136022476
         ratio = ((ratio * small + 0.190768807) * small - 0.24835399) * small + 0.333181217
         ratio = (ratio * small - 0.49999445) * small + 0.999999966

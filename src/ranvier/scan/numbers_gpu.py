@@ -1,5 +1,6 @@
 """Loads and stores real and complex numbers (see `numbers`) in Triton, which has no complex type."""
 
+# mypy: disable-error-code="assignment"
 import torch
 import triton
 import triton.language as tl

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from ranvier.runtime import backends, checks, ops
+from ranvier.runtime import backends, checks
 from ranvier.runtime.sharding import shardable
-from ranvier.scan import arguments, packing, reference, sharding
-from ranvier.scan.general.ops import CausalScan
+from ranvier.scan import arguments, packing, sharding
+from ranvier.scan.general import routes
 
 
 @shardable(sharding.causal_scan)
@@ -45,33 +45,13 @@ def causal_scan(
     state_shape = (packing.count_sequences(cu_seqlens, shape[0], x.device), *shape[2:])
     if h0 is not None:
         checks.broadcasts_to("h0", h0, (state_shape[0], 1, *state_shape[1:]))
-    return run(x.expand(shape[:4]), h0, A, B, C, shape[4], bool(log_decay), cu_seqlens, bool(reverse))
-
-
-def run(
-    x: Tensor,
-    h0: Tensor | None,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    states: int,
-    log_decay: bool,
-    cu_seqlens: Tensor | None,
-    reverse: bool,
-    dt: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """`causal_scan` for checked arguments and a full `x`. With `dt`, shaped as `x`, the gate is exp(dt A)."""
-    dtype, state_dtype = arguments.dtypes(x, h0, A, B, C, dt)
-    backend = backends.choose(x)
-    if backend != "triton" or states == 0:
-        shape = (x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1, 1, *x.shape[2:], states)
-        h0 = arguments.initial_state(h0, shape, state_dtype, x.device)[:, 0]
-        y, state = reference.causal_scan(x, h0, A, B, C, log_decay, cu_seqlens, reverse, dt)
-        return y.to(dtype), state[:, None]
-    inputs = arguments.resolved(x[..., None], A, B, C, None if dt is None else dt[..., None], h0)
-    options = (states, log_decay, reverse, dtype, state_dtype, backend)
-    y, state = ops.apply(CausalScan, options, ops.wants_gradient(*inputs), cu_seqlens, *inputs)
-    return y.squeeze(4), state
+    x, states, log_decay, reverse = x.expand(shape[:4]), shape[4], bool(log_decay), bool(reverse)
+    if backends.choose(x) != "reference" and x.numel():
+        if states == 1:
+            return routes.element_wise(x, h0, A, B, C, log_decay=log_decay, cu_seqlens=cu_seqlens, reverse=reverse)
+        if log_decay and routes.suits_matrices(x, h0, A, B, C, states):
+            return routes.by_matrices(x, h0, A, B, C, cu_seqlens, reverse)
+    return routes.step_by_step(x, h0, A, B, C, states, log_decay, cu_seqlens, reverse)
 
 
 def _full_shape(x: Tensor, h0: Tensor | None, A: Tensor, B: Tensor, C: Tensor, packed: bool) -> tuple[int, ...]:

@@ -7,8 +7,10 @@ tile from its checkpoint and then walks it back.
 An operand's *form* has a bit for each of time, channel and state along which it varies.
 """
 
+# mypy: disable-error-code="assignment"
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,7 +18,7 @@ from torch import Tensor
 from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div
 from ranvier.runtime.tiles import pin, stack, unstack
-from ranvier.scan.general.problem import TUNE, Operands, Problem, layout
+from ranvier.scan.general.problem import Operands, Problem, layout
 from ranvier.scan.numbers_gpu import (
     add,
     argument,
@@ -33,6 +35,7 @@ from ranvier.scan.numbers_gpu import (
 from ranvier.scan.packing_gpu import extent, poison
 
 _TIME, _CHANNEL, _STATE = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
+_FULL = 7
 
 
 @triton.jit
@@ -182,16 +185,20 @@ def _times(start, stop, piece, REVERSE: tl.constexpr, STEPS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def _forward_kernel(
-    x, A, B, C, dt, y, h0, final, checkpoints, offsets, strides, sequences, length, heads, channels, states,
+    x, A, B, C, dt, y, h0, final, checkpoints, only_if, offsets,
+    strides, sequences, length, heads, channels, states,
     FORMS: tl.constexpr, LOG: tl.constexpr, REVERSE: tl.constexpr, DTYPE: tl.constexpr, COMPLEX: tl.constexpr,
-    CHANNELS: tl.constexpr, STATES: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+    CHANNELS: tl.constexpr, STATES: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """`strides` and `FORMS` follow the order of the tensors."""
+    """`strides` and `FORMS` follow the order of the tensors. Nothing is done unless `only_if` is None or positive."""
+    if only_if is not None:
+        if not tl.load(only_if[0]) > 0:
+            return
     sequence, place = _locate(heads, channels, states, CHANNELS, STATES)
     batch, start, stop, first_slot = extent(offsets, sequence, length.to(tl.int64), STEPS)
     zero = zeros((CHANNELS, STATES, 1), DTYPE, COMPLEX)
     state = _block(_state(h0, strides[6], sequence, place, offsets, sequences, zero), x[0], zero, 1, RUN)
-    for piece in tl.range(0, tl.cdiv(stop - start, STEPS), num_stages=STAGES):
+    for piece in tl.range(0, tl.cdiv(stop - start, STEPS), num_stages=3):
         t, valid = _times(start, stop, piece, REVERSE, STEPS)
         gates, values, b, c = _operands(x, A, B, C, dt, strides, FORMS, batch, place, t, valid, zero, LOG, RUN)
         if checkpoints is not None:
@@ -206,7 +213,7 @@ def _backward_kernel(
     x, A, B, C, dt, dx, dA, dB, dC, ddt, dy, dfinal, dh0, checkpoints, offsets,
     strides, sequences, length, heads, channels, states,
     FORMS: tl.constexpr, LOG: tl.constexpr, REVERSE: tl.constexpr, DTYPE: tl.constexpr, COMPLEX: tl.constexpr,
-    CHANNELS: tl.constexpr, STATES: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+    CHANNELS: tl.constexpr, STATES: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     sequence, place = _locate(heads, channels, states, CHANNELS, STATES)
     batch, start, stop, first_slot = extent(offsets, sequence, length.to(tl.int64), STEPS)
@@ -214,7 +221,7 @@ def _backward_kernel(
     carried = _block(_state(dfinal, strides[11], sequence, place, offsets, sequences, zero), x[0], zero, 1, RUN)
     a_sums, b_sums, c_sums = zero, zero, zero
     pieces = tl.cdiv(stop - start, STEPS)
-    for done in tl.range(0, pieces, num_stages=STAGES):
+    for done in tl.range(0, pieces, num_stages=3):
         piece = pieces - 1 - done
         t, valid = _times(start, stop, piece, REVERSE, STEPS)
         kept = _read(checkpoints, strides[13], _CHANNEL + _STATE, first_slot + piece, place, 0, True, zero)
@@ -260,13 +267,15 @@ def _launch(kernel: Any, problem: Problem, tensors: tuple[Any, ...], forms: list
     _, length, heads, channels, states = problem.shape
     blocks = ceil_div(channels, problem.channel_block) * ceil_div(states, problem.state_block)
     area = problem.channel_block * problem.state_block
-    warps = max(1, area * problem.dtype.itemsize // (128 * TUNE["each"]))
+    # Operands of full size take most of the registers, and without them more elements a thread spare exchanges.
+    crowded = problem.dtype != torch.float32 or tensors[4] is not None or _FULL in forms[1:4]
+    warps = max(1, area * problem.dtype.itemsize // (512 if crowded else 1024))
     gpu.launch(
         kernel,
         (problem.sequences * heads * blocks,),
         *map(argument, tensors),
         offsets,
-        strides=tuple([layout(tensor, heads) for tensor in tensors]),
+        strides=tuple([layout(tensor, heads) for tensor in tensors if tensor is None or tensor.ndim]),
         **{"sequences": problem.sequences, "length": length, "heads": heads, "channels": channels, "states": states},
         FORMS=tuple(forms),
         LOG=problem.log_decay,
@@ -277,16 +286,22 @@ def _launch(kernel: Any, problem: Problem, tensors: tuple[Any, ...], forms: list
         STATES=problem.state_block,
         STEPS=problem.span,
         RUN=min(area // (32 * warps), problem.state_block, 16 // problem.dtype.itemsize),
-        STAGES=TUNE["stages"],
         num_warps=warps,
     )
 
 
 def forward(
-    problem: Problem, operands: Operands, offsets: Any, h0: Any, y: Tensor, final: Tensor, checkpoints: Any
+    problem: Problem,
+    operands: Operands,
+    offsets: Any,
+    h0: Any,
+    y: Tensor,
+    final: Tensor,
+    checkpoints: Any,
+    only_if: Any = None,
 ) -> None:
     forms = [*[_read_form(tensor, problem.shape) for tensor in operands], _written_form(operands.x, problem.shape)]
-    _launch(_forward_kernel, problem, (*operands, y, h0, final, checkpoints), forms, offsets)
+    _launch(_forward_kernel, problem, (*operands, y, h0, final, checkpoints, only_if), forms, offsets)
 
 
 def backward(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ranvier.runtime import backends, ops
-from ranvier.runtime.strides import ceil_div
+from ranvier.runtime.strides import ceil_div, next_power_of_two
 from ranvier.scan import arguments, packing
 from ranvier.scan.general.problem import Operands, Problem, blocking
 
@@ -112,12 +112,51 @@ def causal_scan_backward(
     return grads if dh0 is None else [*grads, dh0]
 
 
+def _copies(y: Tensor, final: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return y.clone(), final.clone()
+
+
+@ops.register(_copies)
+def causal_scan_redo(
+    y: Tensor, final: Tensor, inputs: Sequence[Tensor | None], cu_seqlens: Tensor | None, reverse: bool, backend: str
+) -> tuple[Tensor, Tensor]:
+    """`y` and `final`, found again step by step if any log gate is positive. `inputs` are `Operands`, then h0."""
+    given, (y, final) = Operands(*inputs[:5]), _copies(y, final)
+    growth, states = given.A.amax(), final.shape[4]
+    if backend == "triton" or growth > 0:
+        problem = _problem(given.x, cu_seqlens, states, True, reverse, final.dtype, backend)
+        if backend == "triton":
+            # With all states in one block, y needs no partial sums.
+            problem = problem._replace(channel_block=1, state_block=next_power_of_two(states))
+        offsets = None if cu_seqlens is None else packing.safe_offsets(cu_seqlens, y.shape[1], backend)
+        condition = {"only_if": growth} if backend == "triton" else {}
+        backends.kernels(__package__, backend).forward(
+            problem, given, offsets, inputs[5], y[..., None], final, None, **condition
+        )
+    return y, final
+
+
+class RedoIfGrowing(torch.autograd.Function):
+    """Matrix forms multiply gates together, and with gates above 1 the product can overflow while the state does not.
+
+    On a GPU the kernel decides whether to run, so that the host need not wait. Gradients pass through unchanged.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, final: Tensor, cu_seqlens: Any, reverse: bool, backend: str, *inputs: Any) -> Any:
+        return causal_scan_redo(y, final, inputs, cu_seqlens, reverse, backend)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
+        return dy, dfinal, *[None] * 9
+
+
 class CausalScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: Any, keep: bool, cu_seqlens: Tensor | None, *inputs: Any) -> tuple[Tensor, Tensor]:
         """`inputs` are `Operands`, then h0."""
         operands, h0 = inputs[:5], inputs[5]
-        results = causal_scan_forward(operands, h0, cu_seqlens, *options[:5], keep, options[5])
+        results = causal_scan_forward(operands, h0, cu_seqlens, *(*options[:5], keep, options[5]))
         if keep:
             ctx.save_for_backward(cu_seqlens, results[2], *operands)
             ctx.options, ctx.real_h0 = options, h0 is not None and not h0.is_complex()

@@ -41,14 +41,11 @@ def blocking(backend: str, channels: int, states: int, dtype: torch.dtype) -> tu
     """The steps between checkpoints, and how many channels and states a task takes."""
     if backend == "numba":
         return 16, max(1, min(64, 1024 // max(states, 1))), max(states, 1)
-    area = TUNE["area"] // (dtype.itemsize // 4)
+    area = (256 if states <= 16 else 512) // (dtype.itemsize // 4)
     # Square blocks leave the fewest partial sums.
     state_block = min(next_power_of_two(states), max(32, area // next_power_of_two(channels)))
     channel_block = max(min(area // state_block, next_power_of_two(channels)), 32 // state_block)
-    return TUNE["span"], channel_block, state_block
-
-
-TUNE = {"area": 512, "span": 8, "each": 4, "stages": 1}
+    return 8, channel_block, state_block
 
 
 def layout(tensor: Tensor | None, heads: int) -> tuple[int, ...]:

@@ -56,7 +56,7 @@ def linear_scan(
     if x.shape != shape:
         x = x.expand(shape)
     backend = backends.choose(x)
-    if backend == "triton":
+    if backend != "reference":
         options = (dim, bool(log_decay), bool(reverse), dtype, state_dtype, backend)
         return ops.apply(LinearScan, *arguments.resolved(x, a, h0), cu_seqlens, options)
 

@@ -52,10 +52,10 @@ def describe(shapes: tuple[Any, ...], options: Options) -> tuple[list[int], list
         if given is None:
             layouts.append(None)
         elif position < 5:
-            strides = broadcast_strides(*given[:2], len(shape))
+            strides = broadcast_strides(given[0], given[1], len(shape))
             layouts.append((strides[dim], strides[:dim] + strides[dim + 1 :]))
         else:
-            strides = broadcast_strides(*given[:2], len(shape) - 1 + (packed and dim == 0))
+            strides = broadcast_strides(given[0], given[1], len(shape) - 1 + (packed and dim == 0))
             layouts.append((strides[0], (0,) * (dim > 0) + strides[1:]) if packed else (0, strides))
     sizes, leading = shape[:dim] + shape[dim + 1 :], (layouts[2] or layouts[3] or layouts[0])[1]
     order = sorted(range(len(sizes)), key=lambda axis: -leading[axis])

@@ -9,8 +9,11 @@ from torch import Tensor
 from ranvier.runtime import backends, checks, ops
 from ranvier.runtime.sharding import shardable
 from ranvier.scan import arguments, packing, reference, sharding
-from ranvier.scan.general import functional as general
+from ranvier.scan.general import routes
 from ranvier.scan.selective.ops import SelectiveScan
+
+# The fused GPU kernels keep a channel's states in registers.
+_MOST_STATES = 256
 
 
 @shardable(sharding.selective_scan)
@@ -70,7 +73,14 @@ def selective_scan(
     _, dtype = arguments.dtypes(*operands)
     backend = backends.choose(u)
     groups = math.lcm(*[M.shape[1] for M in (B, C) if M.ndim == 4])
-    if backend != "triton" or B.ndim == 2 or C.ndim == 2 or A.is_complex() or A.numel() == 0:
+    if (
+        backend == "reference"
+        or B.ndim == 2
+        or C.ndim == 2
+        or A.is_complex()
+        or A.numel() == 0
+        or A.shape[1] > _MOST_STATES
+    ):
         y, state = _through_general_scan(operands, groups, delta_softplus, cu_seqlens, bool(reverse), dtype)
     else:
         if B.shape[1] != C.shape[1]:
@@ -93,7 +103,7 @@ def _through_general_scan(
     )
     h0 = None if h0 is None else h0.unflatten(1, heads)[:, None]
     x = (dt * u.mT).unflatten(2, heads)
-    y, state = general.run(x, h0, A, B, C, A.shape[4], True, cu_seqlens, reverse, dt.unflatten(2, heads))
+    y, state = routes.step_by_step(x, h0, A, B, C, A.shape[4], True, cu_seqlens, reverse, dt.unflatten(2, heads))
     y = (2 * y.real if y.is_complex() else y).flatten(2)
     return reference.skip_and_gate(y, u.mT, D, None if z is None else z.mT).mT, state.flatten(1, 3)
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+CPU_SPAN, SHORT_SPAN, LONG_SPAN = 32, 64, 256
+
 
 class Problem(NamedTuple):
     """Checked arguments. B and C are (b, G, n, l), `offsets` is from `packing.safe_offsets`, `dtype` is the state's.
@@ -46,5 +48,5 @@ class Gradients(NamedTuple):
 def checkpoint_span(backend: str, length: int, sequences: int) -> int:
     """The steps between checkpoints, when `length` steps hold `sequences` sequences."""
     if backend == "numba":
-        return 32
-    return 64 if length <= 64 * sequences else 256
+        return CPU_SPAN
+    return SHORT_SPAN if length <= 2 * SHORT_SPAN * sequences else LONG_SPAN

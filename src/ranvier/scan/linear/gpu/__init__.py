@@ -25,14 +25,14 @@ class Tiles(NamedTuple):
     programs: int
 
 
-def _tiles(rows: int, length: int, time_last: bool, itemsize: int, backward: bool, card: gpu.Card) -> Tiles:
+def _tiles(rows: int, length: int, time_last: bool, itemsize: int, card: gpu.Card) -> Tiles:
     vector = 16 // itemsize
     if time_last:
         parts = 8 if length <= 32 * vector else 128
         return Tiles(128 // parts, parts, max(vector, 2), 4, 1, 4)
     if length <= 32 or rows >= 512 * vector * card.processors:
         return Tiles(min(128 * vector, max(32, next_power_of_two(rows))), 1, 4, 4, 1, 0)
-    return Tiles(8 * vector, 16, 4, 4, 1, 4)
+    return Tiles(32, 4, 8, 1, 4, 4) if rows < 8 * card.processors else Tiles(32, 8, 8, 2, 3, 3)
 
 
 def _cut(like: Any, options: Options, card: gpu.Card) -> tuple[Tiles, int, int]:
@@ -43,7 +43,7 @@ def _cut(like: Any, options: Options, card: gpu.Card) -> tuple[Tiles, int, int]:
     time_last = all(
         size == 1 or not 0 < stride < strides[options.dim] for size, stride in zip(shape, strides, strict=True)
     )
-    tiles = _tiles(rows, length // sequences, time_last, dtype.itemsize, options.backward, card)
+    tiles = _tiles(rows, length // sequences, time_last, dtype.itemsize, card)
     tile = tiles.parts * tiles.steps
     programs, count = max(ceil_div(rows, tiles.block), 1) * sequences, length // tile + 1
     # Splitting reads the inputs twice, so it pays only when much of the card would be idle for long.
@@ -75,7 +75,7 @@ def _plan(shapes: tuple[Any, ...], options: Options, card: gpu.Card) -> tuple[gp
     tiles, span, slots = _cut(shapes[leading], options, card)
     rows, length = math.prod(sizes), shapes[0][0][options.dim]
     # Wide loads along time need a length that the compiler knows to be a multiple of their width.
-    unit = 16 if length % 16 == 0 and strides[leading][0] == 1 else 1
+    unit = 16 if length % 16 == 0 and strides[leading][0] == 1 and not options.sequences else 1
     layouts = tuple(_layout(sizes, layout) for layout in strides)
     fixed = {
         **{"sequences": options.sequences, "units": length // unit, "span": span, "rows": rows},

@@ -10,6 +10,7 @@ program that sees a large product does its work again, one step at a time.
 A *view* is a tensor with its time stride and its rows' offsets, each of which is in a tuple that may be empty.
 """
 
+# mypy: disable-error-code="assignment,misc"
 import triton
 import triton.language as tl
 
@@ -33,24 +34,30 @@ def _view(tensor, layouts, POSITION: tl.constexpr, row):
 
 
 @triton.jit
-def _read(view, t, valid, present, like):
-    """Axes along which the tensor is constant have size 1."""
-    offset, mask = tl.zeros((1, 1, 1), tl.int64), tl.full((1, 1, 1), True, tl.int1)
-    if len(view[1]) > 0:
-        offset, mask = offset + t * view[1][0], mask & valid
+def _offset(view, first, t):
+    offset = tl.zeros((1, 1, 1), tl.int64)
     if len(view[2]) > 0:
-        offset, mask = offset + view[2][0], mask & present
-    return load(view[0], offset, mask, like[0].dtype, len(like) == 2)
+        offset += view[2][0]
+    if len(view[1]) > 0:
+        # Only the last term changes from tile to tile.
+        offset = (offset + tl.cast(t, tl.int64) * view[1][0]) + first * view[1][0]
+    return offset
 
 
 @triton.jit
-def _write(view, t, number, mask):
-    offset = tl.zeros(mask.shape, tl.int64)
+def _read(view, first, t, valid, present, like):
+    """The steps `first + t`. Axes along which the tensor is constant have size 1."""
+    mask = tl.full((1, 1, 1), True, tl.int1)
     if len(view[1]) > 0:
-        offset += t * view[1][0]
+        mask &= valid
     if len(view[2]) > 0:
-        offset += view[2][0]
-    store(view[0], offset, number, mask)
+        mask &= present
+    return load(view[0], _offset(view, first, t), mask, like[0].dtype, len(like) == 2)
+
+
+@triton.jit
+def _write(view, first, t, number, mask):
+    store(view[0], _offset(view, first, t) + tl.zeros(mask.shape, tl.int64), number, mask)
 
 
 @triton.jit
@@ -58,7 +65,7 @@ def _state(view, sequence, present, like):
     if len(view) == 0:
         return like
     else:
-        return add(like, _read(view, sequence, True, present, like))
+        return add(like, _read(view, sequence, 0, True, present, like))
 
 
 @triton.jit
@@ -88,22 +95,30 @@ def _from_steps(steps, DOWN: tl.constexpr):
 
 
 @triton.jit
-def _times(first, DOWN: tl.constexpr, PARTS: tl.constexpr, STEPS: tl.constexpr):
-    """A tile's steps, and the earliest of each part. Parts lie in the order of the scan; steps in that of memory."""
+def _times(DOWN: tl.constexpr, PARTS: tl.constexpr, STEPS: tl.constexpr):
+    """The steps within a tile, and the earliest of each part. Parts are in scan order, steps in memory order."""
     part = tl.arange(0, PARTS)[:, None, None]
-    earliest = first + (PARTS - 1 - part if DOWN else part) * STEPS
+    earliest = (PARTS - 1 - part if DOWN else part) * STEPS
     return earliest + tl.arange(0, STEPS)[None, None, :], earliest
 
 
 @triton.jit
-def _inputs(source, a, t, valid, present, like, LOG: tl.constexpr, BACKWARD: tl.constexpr):
+def _within(step, first, TILE: tl.constexpr, UNIT: tl.constexpr):
+    """`step - first`, which `UNIT` divides, clamped so that a tile's masks need only 32 bits."""
+    return tl.maximum(tl.minimum((step - first) // UNIT, TILE + 1), -2).to(tl.int32) * UNIT
+
+
+@triton.jit
+def _inputs(source, a, first, t, valid, present, like, LOG: tl.constexpr, BACKWARD: tl.constexpr):
     """A tile of gates and one of inputs. Steps that are not `valid` leave the state as it is."""
-    gates, inputs = _read(a, t, valid, present, like), _read(source, t, valid, present, like)
+    gates, inputs = _read(a, first, t, valid, present, like), _read(source, first, t, valid, present, like)
     if LOG:
         gates = exponential(gates)
     if BACKWARD:
         gates = conjugate(gates)
-    return select(valid, gates, constant(1.0, like)), select(valid, inputs, constant(0.0, like))
+    if len(source[1]) == 0 or len(source[2]) == 0:
+        inputs = select(valid, inputs, constant(0.0, like))
+    return select(valid, gates, constant(1.0, like)), inputs
 
 
 @triton.jit
@@ -174,7 +189,7 @@ def _unsafe(gain):
 def _sweep(
     views, state, h0, start, stop, lowest, highest, origin, present,
     LOG: tl.constexpr, BACKWARD: tl.constexpr, DOWN: tl.constexpr, SUMS: tl.constexpr,
-    PARTS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
+    PARTS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr, UNIT: tl.constexpr = 1,
 ):  # fmt: skip
     """Take `state` over the steps from `start` to `stop`, and write the results of those from `lowest` to `highest`.
 
@@ -185,17 +200,19 @@ def _sweep(
     sums = zeros((PARTS, present.shape[1], 1), state[0].dtype, len(state) == 2)
     unsafe = tl.zeros((PARTS, present.shape[1], 1), tl.int1)
     tiles = tl.cdiv(stop - start, PARTS * STEPS)
+    t, earliest = _times(DOWN, PARTS, STEPS)
     for done in tl.range(0, tiles, num_stages=STAGES):
-        t, earliest = _times(start + (tiles - 1 - done if DOWN else done) * (PARTS * STEPS), DOWN, PARTS, STEPS)
-        valid = t < stop
-        gate_tile, input_tile = _inputs(source, a, t, valid, present, zero, LOG, BACKWARD)
+        first = start + (tiles - 1 - done if DOWN else done) * (PARTS * STEPS)
+        left, read_h0 = _within(stop, first, PARTS * STEPS, UNIT), _within(origin, first, PARTS * STEPS, 1)
+        valid, wanted = t < left, (first >= lowest) & (first < highest)
+        gate_tile, input_tile = _inputs(source, a, first, t, valid, present, zero, LOG, BACKWARD)
         gates, inputs = _to_steps(gate_tile, DOWN), _to_steps(input_tile, DOWN)
         if len(da) > 0:
             # The forward pass went the other way, so the state that a step read is the y of the next in this scan.
             beyond = earliest - 1 if DOWN else earliest + STEPS
-            readable = (beyond >= origin if DOWN else beyond <= origin) & (earliest < stop)
-            outputs = _to_steps(select(valid, _read(y, t, valid, present, zero), zero), DOWN)
-            outputs += (_read(y, beyond, readable, present, zero),)
+            readable = (beyond >= read_h0 if DOWN else beyond <= read_h0) & (earliest < left)
+            outputs = _to_steps(select(valid, _read(y, first, t, valid, present, zero), zero), DOWN)
+            outputs += (_read(y, first, beyond, readable, present, zero),)
         if PARTS > 1:
             gain, _, gain_before, offset_before = _compose(gates, inputs, BACKWARD)
             unsafe |= _unsafe(gain)
@@ -208,16 +225,16 @@ def _sweep(
             results += (result,)
             if len(da) > 0:
                 now = earliest + (STEPS - 1 - k if DOWN else k)
-                term = multiply(current if LOG else result, conjugate(select(now == origin, h0, outputs[k + 1])))
+                term = multiply(current if LOG else result, conjugate(select(now == read_h0, h0, outputs[k + 1])))
                 if SUMS:
-                    sums = select((now >= lowest) & (now < highest), add(sums, term), sums)
+                    sums = select((now < left) & wanted, add(sums, term), sums)
                 terms += (term,)
         state = _last(current)
-        mask = (t >= lowest) & (t < highest) & present if STEPS == 1 else valid & present
+        mask = valid & present & wanted if STEPS == 1 else valid & present
         if len(target) > 0:
-            _write(target, t, _from_steps(results, DOWN), mask)
+            _write(target, first, t, _from_steps(results, DOWN), mask)
         if len(da) > 0 and not SUMS:
-            _write(da, t, _from_steps(terms, DOWN), mask)
+            _write(da, first, t, _from_steps(terms, DOWN), mask)
     return state, total(sums, 0), tl.max(unsafe.to(tl.int32))
 
 
@@ -268,15 +285,16 @@ def summary_kernel(
     tiles = tl.cdiv(highest - lowest, PARTS * STEPS)
     # Going against the scan leaves in the cache the tiles that the scan reads first.
     for done in tl.range(0, tiles, num_stages=STAGES):
-        t, _unused = _times(lowest + (done if DOWN else tiles - 1 - done) * (PARTS * STEPS), DOWN, PARTS, STEPS)
-        gate_tile, input_tile = _inputs(inputs, gates, t, t < highest, present, zero, LOG, BACKWARD)
+        first, t = lowest + (done if DOWN else tiles - 1 - done) * (PARTS * STEPS), _times(DOWN, PARTS, STEPS)[0]
+        valid = t < _within(highest, first, PARTS * STEPS, UNIT)
+        gate_tile, input_tile = _inputs(inputs, gates, first, t, valid, present, zero, LOG, BACKWARD)
         maps = _compose(_to_steps(gate_tile, DOWN), _to_steps(input_tile, DOWN), BACKWARD)
         gain, offset = _join(_last(maps[0]), _last(maps[1]), gain, offset)
         unsafe |= _unsafe(maps[0]) | _unsafe(gain)
     gain = select(tl.max(unsafe.to(tl.int32), 0, keep_dims=True) > 0, constant(float("inf"), zero), gain)
     offset_view, gain_view = _summary_views(summaries, row, rows)
-    _write(offset_view, slot, offset, present)
-    _write(gain_view, slot, gain, present)
+    _write(offset_view, slot, 0, offset, present)
+    _write(gain_view, slot, 0, gain, present)
 
 
 @triton.jit(do_not_specialize=["sequences", "units", "span"])
@@ -308,7 +326,7 @@ def scan_kernel(
         )
     state, sums, unsafe_here = _sweep(
         views, state, before, lowest, highest, lowest, highest, origin, present,
-        LOG, BACKWARD, DOWN, SUMS, PARTS, STEPS, STAGES,
+        LOG, BACKWARD, DOWN, SUMS, PARTS, STEPS, STAGES, UNIT,
     )  # fmt: skip
     if PARTS > 1:
         if unsafe + unsafe_here > 0:
@@ -319,6 +337,6 @@ def scan_kernel(
             )
     if leaving is not None:
         is_last = slot == (first_slot if DOWN else end_slot - 1)
-        _write(_view(leaving, layouts, 6, row), sequence, state, present & is_last)
+        _write(_view(leaving, layouts, 6, row), sequence, 0, state, present & is_last)
     if SUMS:
-        _write(views[4], slot, sums, present)
+        _write(views[4], slot, 0, sums, present)

@@ -1,156 +1,181 @@
-"""Launches Mamba-1's kernels on the GPU."""
+"""Chooses and launches Mamba-1's kernels on the GPU."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div, next_power_of_two
 from ranvier.scan import numbers, packing
-from ranvier.scan.selective.gpu import kernels, projections, serial
-from ranvier.scan.selective.problem import Gradients, Problem
+from ranvier.scan.selective.gpu import common, parallel, projections, serial
+from ranvier.scan.selective.problem import LONG_SPAN, Gradients, Problem
 
-
-class Tiles(NamedTuple):
-    rows: int
-    warps: int
-    wide_staging: bool = False
-    registers: int | None = None
-    hint: bool = False
-    unroll: int = 1
-    fence: bool = False
-    warm: int = 0
-
-
-def _tiles(problem: Problem, backward: bool) -> Tiles:
-    return Tiles(1, 2) if problem.dtype == torch.float64 else Tiles(2, 4)
-
-
-def _strides(*tensors: Tensor | None) -> list[Any]:
-    return [None if tensor is None else tensor.stride() for tensor in tensors]
-
-
-def _stride(vector: Tensor | None) -> int | None:
-    return None if vector is None else vector.stride(0)
+# The warps of a program that has time in parallel. Three such programs fit an SM at 168 registers a thread.
+_WARPS = 4
+TUNE: dict[str, Any] = {
+    "early": False,
+    "mode": 2,
+    "warm": (0, 3),
+    "regs": 168,
+    "warps": 4,
+    "serial": None,
+    "sregs": 255,
+    "programs": 8,
+    "hint": True,
+}
 
 
 @cache
-def _lowered(function: Any, dtype: torch.dtype) -> Any:
-    return gpu.lower(function, WIDE=dtype == torch.float64, SIGMOID=kernels._sigmoid)
+def _lowered(function: Any, dtype: torch.dtype, coarse: bool) -> Any:
+    return gpu.lower(function, WIDE=dtype == torch.float64, COARSE=coarse, SIGMOID=common.sigmoid)
 
 
-def _stage(problem: Problem, tiles: Tiles, cleared: Tensor | None) -> tuple[Tensor, dict[str, Any]]:
-    """B and C as the scan reads them, and the constants of its launch."""
-    u, B, C, span = problem.u, problem.B, problem.C, problem.span
+def _strides(*tensors: Tensor | None) -> list[Any]:
+    return [(0, 0, 0) if tensor is None else tensor.stride() for tensor in tensors]
+
+
+def _slots(problem: Problem, span: int) -> int:
+    batch, _, length = problem.u.shape
+    if problem.offsets is None:
+        return batch * ceil_div(length, span)
+    return packing.slot_count(problem.sequences, length, span)
+
+
+def _unit(problem: Problem) -> int:
+    """What the kernels may take the length to be a multiple of. It permits wide loads along time, and spares masks."""
+    length = problem.u.shape[2]
+    helps = problem.u.stride(2) == 1 or length >= 2 * LONG_SPAN
+    return 16 if helps and length % 16 == 0 and problem.offsets is None else 1
+
+
+def _shared(problem: Problem, strides: list[Any], span: int) -> dict[str, Any]:
+    """The arguments that every scan takes. `strides` are those of its sequences."""
+    u, (_, groups, states, length), unit = problem.u, problem.B.shape, _unit(problem)
+    reach = max([32 * own[1] + span * own[2] for own in strides])
+    coarse = u.dtype.itemsize == problem.delta.dtype.itemsize == 2
+    return {
+        **{"sequences": problem.sequences, "units": length // unit, "channels": u.shape[1], "groups": groups},
+        **{
+            "REVERSE": problem.reverse,
+            "STATES": states,
+            "UNIT": unit,
+            "INDEX": tl.int32 if reach < 2**31 else tl.int64,
+        },
+        "SOFTPLUS": _lowered(numbers.softplus, problem.dtype, coarse) if problem.softplus else None,
+        "EARLY": TUNE["early"],
+    }
+
+
+def _stage(problem: Problem, span: int, width: int | None, cleared: Tensor | None = None) -> Tensor:
+    """B and C as a scan reads them: with a `width`, the one that has time in series."""
+    B, C = problem.B, problem.C
     _, groups, states, length = B.shape
-    dtype = B.dtype if B.dtype == C.dtype and not tiles.wide_staging else problem.dtype
-    rows = problem.slots * groups * states
-    staged = B.new_empty(rows * 2 * span, dtype=dtype)
-    constants: dict[str, Any] = {"STATES": states, "STEPS": span // 32, "RUN": min(span // 32, 16 // dtype.itemsize)}
+    dtype = B.dtype if B.dtype == C.dtype and width is None else problem.dtype
+    rows = _slots(problem, span) * groups * (width or states)
+    staged = B.new_empty((rows + projections.SPARE_ROWS) * 2 * span, dtype=dtype)
     gpu.launch(
         projections.stage_kernel,
         (rows,),
         *(B, C, staged, cleared, problem.offsets, *B.stride(), *C.stride(), problem.sequences, length, groups),
-        **constants,
+        STATES=states,
+        WIDTH=width,
+        STEPS=span // 32,
+        RUN=min(span // 32, 16 // dtype.itemsize),
         num_warps=1,
     )
-    # Wide loads along time need a length that the compiler knows to be a multiple of their width.
-    unit = 16 if length % 16 == 0 and u.stride(2) == 1 else 1
-    softplus = _lowered(numbers.softplus, problem.dtype) if problem.softplus else None
-    constants.update(SOFTPLUS=softplus, REVERSE=problem.reverse, UNIT=unit, ROWS=tiles.rows, WARPS=tiles.warps)
-    constants["num_warps"], constants["num_stages"] = tiles.warps, 1
-    hints = (32 // u.element_size(), 1) if u.stride(2) == 1 else (1, 32 // u.element_size())
-    constants.update(
-        HINT_T=hints[0] if tiles.hint else 0, HINT_D=hints[1], UNROLL=tiles.unroll, FENCE=tiles.fence, WARM=tiles.warm
-    )
-    if tiles.registers:
-        constants["maxnreg"] = tiles.registers
-    return staged, constants
+    return staged
 
 
-SERIAL: Any = None
-
-
-def _serial(problem: Problem, h0: Tensor | None, y: Tensor, final: Tensor, checkpoints: Tensor | None) -> None:
-    u, delta, A, B, C, D, z, bias = problem[:8]
-    (batch, channels, length), (_, groups, states, _) = u.shape, B.shape
-    run, warps, steps, stages, programs, regs = SERIAL
-    width = next_power_of_two(states)
-    block = 32 * warps * run // width
-    blocks = groups * ceil_div(channels // groups, block)
-    wanted = programs * 132 // (warps * blocks * problem.sequences)
-    spans = length // problem.span + 1
-    if wanted > 2:
-        spans = ceil_div(length, wanted * problem.span * (problem.sequences // batch))
-    stretch = spans * problem.span
-    slots = (
-        batch * ceil_div(max(length, 1), stretch)
-        if problem.offsets is None
-        else packing.slot_count(problem.sequences, length, stretch)
-    )
-    summaries = final.new_empty(slots * channels * (states + 1)) if slots > problem.sequences else None
-    unit = 16 if length % 16 == 0 and u.stride(2) == 1 else 1
-    for out, kept in [(None, None)] * (summaries is not None) + [(y, checkpoints)]:
-        gpu.launch(
-            serial.serial_kernel,
-            (slots * blocks,),
-            *(u, delta, z, out, A, B, C, D, bias, h0, final, kept, summaries, problem.offsets),
-            *(*_strides(u, delta, z, y, A, B, C), _stride(D), _stride(bias), *_strides(h0)),
-            *(problem.sequences, length // unit, spans, channels, groups),
-            SOFTPLUS=_lowered(numbers.softplus, problem.dtype) if problem.softplus else None,
-            REVERSE=problem.reverse,
-            STATES=states,
-            UNIT=unit,
-            SPAN=problem.span,
-            CHANNELS=block,
-            WIDTH=width,
-            STEPS=steps,
-            RUN=run,
-            STAGES=stages,
-            num_warps=warps,
-            maxnreg=regs,
-        )
+def _parallel(problem: Problem, staged: Tensor, span: int, backward: bool) -> tuple[int, dict[str, Any]]:
+    """The blocks of a group, and the constants of a scan that has time in parallel."""
+    u, warps = problem.u, TUNE["warps"]
+    hints = gpu.card(u).vendor == "cuda" and not gpu.INTERPRETED
+    options = {
+        **{"CHANNELS": warps, "STEPS": span // 32, "RUN": min(span // 32, 16 // staged.element_size())},
+        "SECTOR": 32 // u.element_size() if hints and u.stride(2) == 1 and TUNE["hint"] else None,
+        "WARM": TUNE["warm"][backward] if hints else 0,
+        **{"num_warps": warps, "num_stages": 1},
+    }
+    if hints and problem.dtype == torch.float32:
+        options["maxnreg"] = TUNE["regs"]
+    return ceil_div(u.shape[1] // problem.B.shape[1], warps), options
 
 
 def forward(problem: Problem, h0: Tensor | None, y: Tensor, final: Tensor, checkpoints: Tensor | None) -> None:
-    if SERIAL:
-        return _serial(problem, h0, y, final, checkpoints)
     u, delta, A, B, _, D, z, bias = problem[:8]
-    (_, channels, length), groups, tiles = u.shape, B.shape[1], _tiles(problem, False)
-    staged, constants = _stage(problem, tiles, None)
-    gpu.launch(
-        kernels.forward_kernel,
-        (problem.sequences * groups * ceil_div(channels // groups, tiles.rows * tiles.warps),),
-        *(u, delta, z, y, A, staged, D, bias, h0, final, checkpoints, problem.offsets),
-        *(*_strides(u, delta, z, y, A), _stride(D), _stride(bias), *_strides(h0)),
-        *(problem.sequences, length // constants["UNIT"], channels, groups),
-        **constants,
-    )
+    (batch, channels, length), (_, groups, states, _), processors = u.shape, B.shape, gpu.card(u).processors
+    strides = _strides(u, delta, z, y, A, D, bias, h0)
+    width = next_power_of_two(states)
+    run = min(width, max(64 // problem.dtype.itemsize, width // 32))
+    block = 32 * run // width
+    blocks = groups * ceil_div(channels // groups, block)
+    busy = problem.offsets is None and 2 * batch * blocks >= 5 * processors
+    # Time in series needs fewer instructions, but also many channels, and aligned rows if time is last.
+    if (
+        (
+            u.stride(2) == 1
+            and problem.span == LONG_SPAN
+            and problem.dtype == torch.float32
+            and not (busy and _unit(problem) > 1)
+        )
+        if TUNE["serial"] is None
+        else not TUNE["serial"]
+    ):
+        staged = _stage(problem, 2 * LONG_SPAN, None)
+        blocks, options = _parallel(problem, staged, 2 * LONG_SPAN, False)
+        gpu.launch(
+            parallel.forward_kernel,
+            (problem.sequences * groups * blocks,),
+            *(u, delta, z, y, A, staged, D, bias, h0, final, checkpoints, problem.offsets, *strides),
+            **_shared(problem, strides[:4], 2 * LONG_SPAN),
+            **options,
+        )
+        return
+
+    stretches = 1 if busy else TUNE["programs"] * processors // max(batch * blocks, 1)
+    spans = ceil_div(length + 1, problem.span) if stretches < 3 else max(ceil_div(length, stretches * problem.span), 2)
+    slots = max(_slots(problem, spans * problem.span), problem.sequences)
+    summaries = final.new_empty(slots * channels * (states + 1)) if slots > problem.sequences else None
+    staged, shared = _stage(problem, problem.span, width), _shared(problem, strides[:4], 16)
+    for output, kept in [(None, None)] * (summaries is not None) + [(y, checkpoints)]:
+        gpu.launch(
+            serial.serial_kernel,
+            (slots * blocks,),
+            *(u, delta, z, output, A, staged, D, bias, h0, final, kept, summaries, problem.offsets, *strides),
+            spans=spans,
+            **shared,
+            **{"SPAN": problem.span, "CHANNELS": block, "WIDTH": width, "RUN": run},
+            STEPS=16 if u.stride(2) == 1 and u.element_size() == 2 else 8,
+            num_warps=1,
+            maxnreg=TUNE["sregs"],
+        )
 
 
 def backward(problem: Problem, checkpoints: Tensor, dy: Tensor, dfinal: Tensor | None, grads: Gradients) -> None:
     u, delta, A, B, _, D, z, bias = problem[:8]
-    (_, channels, length), (_, groups, states, _), tiles = u.shape, B.shape, _tiles(problem, True)
-    blocks = ceil_div(channels // groups, tiles.rows * tiles.warps)
+    (_, groups, states, length), span = B.shape, problem.span
     rows = problem.slots * groups * states
     # Every block of channels adds to dB and dC. A copy for each makes the sums repeatable, at a cost in memory.
     shared = not torch.are_deterministic_algorithms_enabled()
-    copies = 1 if shared else blocks
-    sums = None if grads.B is None and grads.C is None else checkpoints.new_empty(copies * rows * 2 * problem.span)
-    staged, constants = _stage(problem, tiles, sums if shared else None)
+    copies = 1 if shared else ceil_div(u.shape[1] // groups, TUNE["warps"])
+    sums = None if grads.B is None and grads.C is None else checkpoints.new_empty(copies * rows * 2 * span)
+    staged = _stage(problem, span, None, sums if shared else None)
+    blocks, options = _parallel(problem, staged, span, True)
+    strides = _strides(u, delta, z, dy, grads.u, grads.delta, grads.z, A, D, bias, dfinal)
     gpu.launch(
-        kernels.backward_kernel,
+        parallel.backward_kernel,
         (problem.sequences * groups * blocks,),
         *(u, delta, z, dy, grads.u, grads.delta, grads.z, A, staged, D, bias, checkpoints, dfinal),
-        *(grads.h0, grads.A, grads.D, grads.bias, sums, problem.offsets),
-        *_strides(u, delta, z, dy, grads.u, grads.delta, grads.z, A),
-        *(_stride(D), _stride(bias), *_strides(dfinal)),
-        *(problem.sequences, length // constants["UNIT"], channels, groups, 0 if shared else 2 * rows),
-        SLOPE=_lowered(numbers.softplus_slope, problem.dtype) if problem.softplus else None,
+        *(grads.h0, grads.A, grads.D, grads.bias, sums, problem.offsets, *strides),
+        copy_stride=0 if shared else 2 * rows,
+        SLOPE=_lowered(numbers.softplus_slope, problem.dtype, False) if problem.softplus else None,
         SHARED=shared,
-        **constants,
+        MODE=TUNE["mode"],
+        **_shared(problem, strides[:7], span),
+        **options,
     )
     if sums is not None:
         gpu.launch(
@@ -158,6 +183,6 @@ def backward(problem: Problem, checkpoints: Tensor, dy: Tensor, dfinal: Tensor |
             (rows,),
             *(sums, grads.B, grads.C, problem.offsets, problem.sequences, length, groups, copies),
             STATES=states,
-            STEPS=problem.span // 32,
+            STEPS=span // 32,
             num_warps=2,
         )

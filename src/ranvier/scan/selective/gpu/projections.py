@@ -1,15 +1,19 @@
-"""Moves B and C to the order in which the scan's lanes read them, and their gradients back.
+"""Moves B and C to the order in which the scans read them, and their gradients back.
 
-Staged, they are (piece, group, state, B or C, time). Within a piece, time is cut into `STEPS / RUN` rows, in which
-each lane has `RUN` neighbouring steps: one 16-byte load. Steps past a sequence's end are zero.
+For time in parallel they are (piece, group, state, B or C, time). Within a piece, time is cut into `STEPS / RUN` rows,
+in which each lane has `RUN` neighbouring steps: one 16-byte load. For time in series they are (piece, group, time,
+B or C, state), with `WIDTH` states. Steps past a sequence's end are zero.
 """
 
+# mypy: disable-error-code="assignment"
 import triton
 import triton.language as tl
 
 from ranvier.runtime.tiles import flipped, pin, stack, unstack
 from ranvier.scan.packing_gpu import extent, sequence_of
 
+#: Rows after the last, which are read ahead and never used.
+SPARE_ROWS = 4
 _STRIDES = [f"{name}_{axis}" for name in "bc" for axis in ("batch", "group", "state", "time")]
 
 
@@ -25,17 +29,22 @@ def _locate(offsets, sequences, length, groups, states, SPAN: tl.constexpr):
 @triton.jit(do_not_specialize=["sequences", "length", "groups", *_STRIDES], do_not_specialize_on_alignment=["B", "C"])
 def stage_kernel(
     B, C, staged, cleared, offsets, b_batch, b_group, b_state, b_time, c_batch, c_group, c_state, c_time,
-    sequences, length, groups, STATES: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr,
+    sequences, length, groups, STATES: tl.constexpr, WIDTH: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     """Also zeroes `cleared`, which has the shape of `staged`."""
     SPAN: tl.constexpr = 32 * STEPS
-    row, batch, group, n, t, inside = _locate(offsets, sequences, length, groups, STATES, SPAN)
-    step = tl.arange(0, SPAN)
-    place = row * 2 * SPAN + step % STEPS // RUN * (32 * RUN) + step // STEPS * RUN + step % RUN
-    tl.store(staged + place, tl.load(B + batch * b_batch + group * b_group + n * b_state + t * b_time, inside, 0.0))
-    tl.store(
-        staged + place + SPAN, tl.load(C + batch * c_batch + group * c_group + n * c_state + t * c_time, inside, 0.0)
+    row, batch, group, n, t, inside = _locate(
+        offsets, sequences, length, groups, STATES if WIDTH is None else WIDTH, SPAN
     )
+    step, inside = tl.arange(0, SPAN), inside & (n < STATES)
+    if WIDTH is None:
+        place = row * 2 * SPAN + step % STEPS // RUN * (32 * RUN) + step // STEPS * RUN + step % RUN
+    else:
+        place = (row - n) * 2 * SPAN + step * (2 * WIDTH) + n
+    b = tl.load(B + batch * b_batch + group * b_group + n * b_state + t * b_time, inside, 0.0)
+    c = tl.load(C + batch * c_batch + group * c_group + n * c_state + t * c_time, inside, 0.0)
+    tl.store(staged + place, b)
+    tl.store(staged + place + (SPAN if WIDTH is None else WIDTH), c)
     if cleared is not None:
         tl.store(cleared + row * 2 * SPAN + tl.arange(0, 2 * SPAN), 0.0)
 
@@ -78,11 +87,11 @@ def fetch(row, WARPS: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr):
 
 
 @triton.jit
-def decode(tiles, STORED: tl.constexpr, DTYPE: tl.constexpr, REVERSE: tl.constexpr):
+def _decode(tiles, STORED: tl.constexpr, DTYPE: tl.constexpr, REVERSE: tl.constexpr):
     """What `fetch` gave, as the steps of B and those of C."""
     steps = ()
     for part in tl.static_range(len(tiles)):
-        words = unstack(tl.reshape(tiles[part], (1, tiles[part].shape[0], 32, tiles[part].shape[1] // 32)))
+        words = unstack(tl.reshape(tiles[part], (tiles[part].shape[0], 32, tiles[part].shape[1] // 32)))
         for k in tl.static_range(len(words)):
             if STORED == tl.bfloat16:
                 pair = (words[k] << 16).to(tl.float32, bitcast=True), (words[k] & -65536).to(tl.float32, bitcast=True)
@@ -97,6 +106,22 @@ def decode(tiles, STORED: tl.constexpr, DTYPE: tl.constexpr, REVERSE: tl.constex
 
 
 @triton.jit
+def advance(
+    fetched, row, DTYPE: tl.constexpr, REVERSE: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr, WARM: tl.constexpr
+):  # fmt: skip
+    """The steps of B and C that were `fetched` from `row`, and the next row, whose wait they hide.
+
+    On an NVIDIA card, the row `WARM` further on may be asked into the first-level cache.
+    """
+    WARPS: tl.constexpr = fetched[0].shape[0]
+    b, c = _decode(fetched, row.dtype.element_ty, DTYPE, REVERSE)
+    if WARM > 0:
+        sectors = row + WARM * 64 * STEPS + tl.arange(0, 32 * WARPS) % (4 * STEPS) * 16
+        tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [sectors], tl.int32, False, 1)
+    return b, c, fetch(row + 64 * STEPS, WARPS, STEPS, RUN)
+
+
+@triton.jit
 def add_gradients(row, dB, dC, REVERSE: tl.constexpr, SHARED: tl.constexpr):
     """Sum steps of shape (warps, 32) over the warps, into a row of (B or C, step, lane)."""
     WARPS: tl.constexpr = dB[0].shape[0]
@@ -104,8 +129,8 @@ def add_gradients(row, dB, dC, REVERSE: tl.constexpr, SHARED: tl.constexpr):
     tile = stack(flipped(dB, REVERSE) + flipped(dC, REVERSE))
     tile = tl.reshape(tl.permute(tile, (0, 2, 1)), (WARPS, WIDTH))
     # Triton sums over warps slowly. Exchanged first, the terms of each sum lie in one thread.
-    total = tl.sum(pin(tile, row, max(1, min(4, WIDTH // (32 * WARPS)))), 0, keep_dims=True)
+    total = tl.sum(pin(tile[:, :, None], row, max(1, min(4, WIDTH // (32 * WARPS)))), 0, keep_dims=True)
     if SHARED:
-        tl.atomic_add(row + tl.arange(0, WIDTH)[None, :], total, sem="relaxed")
+        tl.atomic_add(row + tl.arange(0, WIDTH)[None, :, None], total, sem="relaxed")
     else:
-        tl.store(row + tl.arange(0, WIDTH)[None, :], total)
+        tl.store(row + tl.arange(0, WIDTH)[None, :, None], total)

@@ -1,125 +1,109 @@
-"""Mamba-1's forward scan with time in series: threads hold a (channel, state) block, and nothing is joined.
+"""Mamba-1's forward scan with time in series: a thread holds states of one channel, and nothing is joined.
 
 Where there are too few channels to fill the card, time is cut into stretches. A first launch then finds the state
 that each stretch leaves from zero, and its elapsed time, from which the second finds the state that enters each.
 """
 
+# mypy: disable-error-code="assignment"
 import triton
 import triton.language as tl
 
 from ranvier.runtime.tiles import flipped, pin, stack, unstack
 from ranvier.scan.packing_gpu import extent, poison, sequence_of
-from ranvier.scan.selective.gpu.kernels import _LOG2_E, _column, _fetch, _silu, _write
-from ranvier.scan.selective.gpu.lanes import address
+from ranvier.scan.selective.gpu.common import LOG2_E, column, locate, read, region, silu, write
 
 
 @triton.jit
-def _steps(first, second, AXIS: tl.constexpr, pointer, like, RUN: tl.constexpr, REVERSE: tl.constexpr):
-    """Two tiles that lack `AXIS` of (channel, state, step), each as a block for each step. `second` may be None."""
-    STEPS: tl.constexpr = first.shape[1]
-    # Together they pass through shared memory once. Pinned, they are computed once and not by all who read them.
-    both = (
-        first
-        if second is None
-        else tl.reshape(tl.permute(tl.join(first, second), (0, 2, 1)), (first.shape[0], 2 * STEPS))
-    )
-    both = tl.expand_dims(pin(both, pointer, 1), AXIS)
-    full = pin(tl.broadcast_to(both, (like.shape[0], like.shape[1], both.shape[2])), pointer, RUN)
-    steps = unstack(tl.reshape(full, (like.shape[0], like.shape[1], 1, both.shape[2])))
-    return flipped(steps[:STEPS], REVERSE), flipped(steps[len(steps) - STEPS :], REVERSE)
+def _steps(tile, pointer, like, RUN: tl.constexpr, REVERSE: tl.constexpr):
+    """A tile that broadcasts to (channel, state, step), as a block for each step."""
+    full = pin(tl.broadcast_to(tile, (like.shape[0], like.shape[1], tile.shape[2])), pointer, RUN)
+    return flipped(unstack(tl.reshape(full, (like.shape[0], like.shape[1], 1, tile.shape[2]))), REVERSE)
 
 
 @triton.jit
-def _block(tile, pointer, RUN: tl.constexpr):
-    return pin(tile[:, :, None], pointer, RUN)
+def _by_channel(tile, pointer):
+    """A (channel, step) tile with channels across the lanes."""
+    return tl.reshape(pin(tile[:, None, :], pointer, 1), tile.shape)
 
 
-@triton.jit
-def _projection(tensor, strides, batch, group, n, t, mask, DTYPE: tl.constexpr):
-    tile = tl.load(
-        tensor + batch * strides[0] + group * strides[1] + n[:, None] * strides[2] + t * strides[3], mask, 0.0
-    )
-    return pin(tile.to(DTYPE), tensor, 1)
-
-
-@triton.jit(do_not_specialize=["sequences", "units", "stretch"])
+@triton.jit(do_not_specialize=["sequences", "units", "spans"])
 def serial_kernel(
-    u, delta, z, y, A, B, C, D, bias, h0, final, checkpoints, summaries, offsets,
-    u_strides, delta_strides, z_strides, y_strides, A_strides, B_strides, C_strides, D_stride, bias_stride, h0_strides,
-    sequences, units, stretch, channels, groups,
-    SOFTPLUS: tl.constexpr, REVERSE: tl.constexpr, STATES: tl.constexpr, UNIT: tl.constexpr, SPAN: tl.constexpr,
-    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr, STAGES: tl.constexpr,
+    u, delta, z, y, A, staged, D, bias, h0, final, checkpoints, summaries, offsets,
+    u_strides, delta_strides, z_strides, y_strides, A_strides, D_strides, bias_strides, h0_strides,
+    sequences, units, spans, channels, groups,
+    SOFTPLUS: tl.constexpr, REVERSE: tl.constexpr, STATES: tl.constexpr, UNIT: tl.constexpr, INDEX: tl.constexpr,
+    SPAN: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
-    """With no `y`, this is the first launch. `stretch` counts spans between checkpoints."""
+    """With no `y`, this is the first launch. A stretch is `spans` spans between checkpoints."""
     DTYPE: tl.constexpr = final.dtype.element_ty
-    width, length, stretch = channels // groups, units * UNIT, stretch.to(tl.int64) * SPAN
-    blocks, program = tl.cdiv(width, CHANNELS), tl.program_id(0)
-    group, slot = (program // blocks % groups).to(tl.int64), (program // blocks // groups).to(tl.int64)
-    member = program % blocks * CHANNELS + tl.arange(0, CHANNELS)
-    channel, present = group * width + member, member < width
+    length, stretch = units * UNIT, spans.to(tl.int64) * SPAN
+    slot, group, _, first_channel, count = locate(channels, groups, CHANNELS)
+    # An empty sequence has a slot too.
     sequence = sequence_of(offsets, sequences, slot, tl.maximum(length, 1), stretch)
-    batch, start, stop, first_slot = extent(offsets, sequence, tl.maximum(length, 1), stretch)
-    stop = tl.minimum(stop, length) if UNIT == 1 else length if offsets is None else stop
-    first_checkpoint = extent(offsets, sequence, length, SPAN)[3]
+    first_slot = extent(offsets, sequence, tl.maximum(length, 1), stretch)[3]
+    batch, start, stop, first_span = extent(offsets, sequence, length, SPAN)
     end_slot = first_slot + tl.maximum(tl.cdiv(stop - start, stretch), 1)
-    n = tl.arange(0, WIDTH).to(tl.int64)
-    held = present[:, None] & (n < STATES)[None, :]
-    own = channel[:, None] * STATES + n
-    rate = _block(
-        tl.load(A + channel[:, None] * A_strides[0] + n * A_strides[1], held, 0.0).to(DTYPE) * _LOG2_E, u, RUN
-    )
-    shift, skip = _column(bias, bias_stride, channel, present, DTYPE), _column(D, D_stride, channel, present, DTYPE)
+    is_last = slot == (first_slot if REVERSE else end_slot - 1)
+    channel, present = first_channel + tl.arange(0, CHANNELS)[:, None], tl.arange(0, CHANNELS)[:, None] < count
+    n = tl.arange(0, WIDTH)[None, :].to(tl.int64)
+    own, held = channel * STATES + n, present & (n < STATES)
+    rate = tl.load(A + channel * A_strides[0] + n * A_strides[1], held, 0.0).to(DTYPE) * LOG2_E
+    shift = column(bias, bias_strides[0], first_channel, count, CHANNELS, DTYPE)
+    skip = column(D, D_strides[0], first_channel, count, CHANNELS, DTYPE)
 
-    state = tl.zeros((CHANNELS, WIDTH), DTYPE)
-    if y is not None:
+    state, lowest = tl.zeros((CHANNELS, WIDTH), DTYPE), (slot - first_slot) * stretch
+    tiles = tl.cdiv(tl.minimum(stop - start - lowest, stretch), STEPS).to(tl.int32)
+    if y is None:
+        tiles = tl.where(is_last, 0, tiles)
+    else:
         if h0 is not None:
-            state = tl.load(address(h0, h0_strides, sequence, channel, n), held, 0.0).to(DTYPE)
-        state = poison(offsets, sequences, state)
+            state = tl.load(h0 + sequence * h0_strides[0] + channel * h0_strides[1] + n * h0_strides[2], held, 0.0)
+        state = poison(offsets, sequences, state.to(DTYPE))
         if summaries is not None:
-            rates = tl.reshape(rate, state.shape)
-            for done in tl.range(
-                0, end_slot - 1 - slot if REVERSE else tl.minimum(slot, end_slot) - first_slot, num_stages=4
-            ):
+            earlier = end_slot - 1 - slot if REVERSE else tl.where(slot < end_slot, slot - first_slot, 0)
+            for done in tl.range(0, earlier, num_stages=4):
                 summary = summaries + (end_slot - 1 - done if REVERSE else first_slot + done) * channels * (STATES + 1)
                 elapsed = tl.load(summary + channels * STATES + channel, present, 0.0)
-                state = tl.exp2(rates * elapsed[:, None]) * state + tl.load(summary + own, held, 0.0)
-    state = _block(state, u, RUN)
+                state = tl.exp2(rate * elapsed) * state + tl.load(summary + own, held, 0.0)
+    state, rate = pin(state[:, :, None], u, RUN), pin(rate[:, :, None], u, RUN)
     total = tl.zeros((CHANNELS, STEPS), DTYPE)
 
-    lowest = (slot - first_slot) * stretch
-    tiles = tl.cdiv(tl.minimum(stop - start - lowest, stretch), STEPS).to(tl.int32)
-    for done in tl.range(0, tiles, num_stages=STAGES):
-        first = lowest + (tiles - 1 - done if REVERSE else done).to(tl.int64) * STEPS
-        t = start + first + tl.arange(0, STEPS)
-        mask = present[:, None] & (t < stop)[None, :]
-        readable = (n < STATES)[:, None] & (t < stop)[None, :]
-        x = _fetch(u, u_strides, batch, channel, t, mask).to(DTYPE)
-        sizes = _fetch(delta, delta_strides, batch, channel, t, mask).to(DTYPE) + shift
-        b = _projection(B, B_strides, batch, group, n, t, readable, DTYPE)
-        c = None if y is None else _projection(C, C_strides, batch, group, n, t, readable, DTYPE)
-        sizes = tl.where(mask, sizes if SOFTPLUS is None else SOFTPLUS(sizes), 0.0)
+    for done in tl.range(0, tiles, num_stages=3):
+        first = lowest + tl.cast(tiles - 1 - done if REVERSE else done, tl.int64) * STEPS
+        left = STEPS if UNIT >= STEPS else stop - start - first
+        tile = region(batch, first_channel, count, start + first, left, CHANNELS, STEPS, INDEX)
+        span = first_span + first // SPAN
+        source = staged + ((span * groups + group) * SPAN + first % SPAN) * (2 * WIDTH)
+        source += tl.arange(0, WIDTH)[None, :, None] + tl.arange(0, STEPS)[None, None, :] * (2 * WIDTH)
+        x = _by_channel(read(u, u_strides, tile), u).to(DTYPE)
+        sizes = _by_channel(read(delta, delta_strides, tile), u).to(DTYPE) + shift
+        if y is not None and z is not None:
+            gate = _by_channel(read(z, z_strides, tile), u).to(DTYPE)
+        b, c = _steps(tl.load(source), u, state, RUN, REVERSE), _steps(tl.load(source + WIDTH), u, state, RUN, REVERSE)
+        sizes = sizes if SOFTPLUS is None else SOFTPLUS(sizes)
+        if UNIT < STEPS:
+            sizes = tl.where(tile[5], sizes, 0.0)
         total += sizes
-        if checkpoints is not None:
-            if (((first + STEPS) % SPAN == 0) | (done == 0)) if REVERSE else first % SPAN == 0:
-                kept = checkpoints + (first_checkpoint + first // SPAN) * channels * STATES
-                tl.store(kept + own, tl.reshape(state, own.shape), held)
-        dt, drive = _steps(sizes, sizes * x, 1, u, state, RUN, REVERSE)
-        b, c = _steps(b, c, 0, u, state, RUN, REVERSE)
-        outputs = ()
+        dt, drive = _steps(sizes[:, None], u, state, RUN, REVERSE), _steps((sizes * x)[:, None], u, state, RUN, REVERSE)
+        entering, outputs, gates = state, (), ()
+        if EARLY:
+            for k in tl.static_range(STEPS):
+                gates += (tl.exp2(rate * dt[k]),)
         for k in tl.static_range(STEPS):
-            state = tl.exp2(rate * dt[k]) * state + b[k] * drive[k]
-            if y is not None:
-                outputs += (tl.sum(c[k] * state, 1),)
+            state = (gates[k] if EARLY else tl.exp2(rate * dt[k])) * state + b[k] * drive[k]
+            outputs += (tl.sum(c[k] * state, 1),)
         if y is not None:
-            result = pin(tl.reshape(stack(flipped(outputs, REVERSE)), (CHANNELS, STEPS)), u, 1)
+            result = _by_channel(tl.reshape(stack(flipped(outputs, REVERSE)), (CHANNELS, STEPS)), u)
             if D is not None:
                 result += x * skip
-            if z is not None:
-                result *= _silu(_fetch(z, z_strides, batch, channel, t, mask).to(DTYPE))
-            _write(y, y_strides, batch, channel, t, mask, result)
+            write(y, y_strides, tile, result if z is None else result * silu(gate))
+        if checkpoints is not None:
+            if (((first + STEPS) % SPAN == 0) | (done == 0)) if REVERSE else first % SPAN == 0:
+                tl.store(checkpoints + span * channels * STATES + own, tl.reshape(entering, own.shape), held)
     if y is None:
         summary = summaries + slot * channels * (STATES + 1)
         tl.store(summary + own, tl.reshape(state, own.shape), held)
-        tl.store(summary + channels * STATES + channel, tl.sum(total, 1), present)
-    elif slot == (first_slot if REVERSE else end_slot - 1):
+        tl.store(summary + channels * STATES + channel, tl.sum(total, 1, keep_dims=True), present)
+    elif is_last:
         tl.store(final + sequence * channels * STATES + own, tl.reshape(state, own.shape), held)
