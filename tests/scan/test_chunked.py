@@ -71,7 +71,7 @@ def check(inputs, backend, dtype=torch.float32, function=call):
     return results
 
 
-@kernels
+@pytest.mark.backends("numba", "cuda")
 @every_gate
 def test_splitting_time_anywhere_reproduces_one_call(backend, make):
     def in_parts(**inputs):

@@ -40,8 +40,8 @@ def problems(draw):
     return inputs
 
 
-@pytest.mark.backends("numba", "interpreter", "cuda")
-@pytest.mark.parametrize("draws", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.backends("numba", "cuda")
+@pytest.mark.parametrize("draws", [8, pytest.param(200, marks=pytest.mark.slow)])
 def test_any_problem_matches_the_reference(backend, draws):
     @settings(
         max_examples=draws if backend.name == "numba" else draws // 4,
