@@ -29,13 +29,6 @@ def compare(out, expected, given, leaves):
         assert_close(gradient, expected[f"grad_{name}"], name=name)
 
 
-@pytest.fixture(params=["float32", pytest.param("float64", marks=pytest.mark.slow), "half"])
-def dtype(request, backend):
-    if request.param == "half" and backend.name == "numba":
-        request.applymarker(pytest.mark.slow)
-    return backend.half if request.param == "half" else getattr(torch, request.param)
-
-
 @pytest.mark.parametrize("name", ADDS)
 def test_logit_add(backend, name, dtype):
     expected, given, leaves, grids, axes = load(name, backend, dtype)

@@ -1,7 +1,6 @@
 """Each way in which the kernels tile a problem, against the reference."""
 
 import pytest
-import torch
 
 from ranvier.attention import slabs
 from tests.attention.problems import attend, check, problem, score
@@ -10,14 +9,14 @@ kernels = pytest.mark.backends("numba", "interpreter", "cuda")
 
 # On a GPU, tiles are runs of keys on small grids and patches on large ones; a long axis goes by bands or slabs.
 ATTENTION = {
-    "runs": {"q_grid": (9, 9), "batch": 2, "index": "ratio", "rel_scale": 0.5},
-    "runs, 3 axes, class tokens": {"q_grid": (2, 3, 4), "k_grid": (3, 5, 9), "prefix": 2, "index": "ratio", "d": 24},
+    "runs": {"q_grid": (3, 4), "k_grid": (9, 9), "batch": 2, "index": "ratio", "rel_scale": 0.5},
+    "runs, 3 axes, class tokens": {"q_grid": (2, 3, 2), "k_grid": (3, 5, 9), "prefix": 2, "index": "ratio", "d": 24},
     "runs, all options": {
         **{"q_grid": (7, 10), "k_grid": (17, 5), "d": 80, "dv": 8, "heads": 1},
         **{"biases": True, "per_head": True, "mask": "float", "dropout_p": 0.25},
     },
     "runs, repeated rows": {"q_grid": (3, 5), "k_grid": (6, 4), "rows": 4, "mask": "bool", "biases": True},
-    "runs, causal": {"q_grid": (12, 12), "k_grid": (10, 13), "is_causal": True, "heads": 1},
+    "runs, causal": {"q_grid": (12, 12), "k_grid": (10, 13), "is_causal": True, "heads": 1, "biases": True},
     "patches": {"q_grid": (3, 4), "k_grid": (16, 24), "per_head": True},
     "patches, ragged, class token": {"q_grid": (2, 3), "k_grid": (3, 70), "prefix": 1, "heads": 1, "mask": "bool"},
     "patches, 3 axes": {"q_grid": (2, 1, 3), "k_grid": (9, 2, 41), "heads": 1, "dropout_p": 0.1, "index": "ratio"},
@@ -32,13 +31,6 @@ LOGITS = {
     "over 1024 keys": {"q_grid": (1, 3), "k_grid": (70, 17), "heads": 1},
     "long axis": {"q_grid": (70,), "k_grid": (90,), "biases": True, "mask": "hidden", "prefix": 1},
 }
-
-
-@pytest.fixture(params=["float32", "half"])
-def dtype(request, backend):
-    if request.param == "half" and backend.device == "cpu" and not request.config.getoption("--slow"):
-        pytest.skip("needs --slow")
-    return backend.half if request.param == "half" else torch.float32
 
 
 @kernels

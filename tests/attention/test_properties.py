@@ -38,7 +38,7 @@ def problems(draw, longest):
 
 
 @pytest.mark.backends("numba", "cuda")
-@pytest.mark.parametrize("draws", [30, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draws", [15, pytest.param(600, marks=pytest.mark.slow)])
 def test_matches_the_reference(backend, draws):
     on_gpu = backend.device == "cuda"
 

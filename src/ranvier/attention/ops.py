@@ -218,9 +218,8 @@ def sum_relative_terms(grad: Tensor, dtypes: Sequence[int], sizes: Sequence[int]
 
 class _Add(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, setting: Setting, backend: str, hidden: Tensor | None, logits: Tensor, *terms: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, setting: Setting, backend: str, *tensors: Any) -> Tensor:
+        hidden, logits, *terms = tensors
         ctx.setting, ctx.backend, ctx.dtypes = setting, backend, [checks.FLOATS.index(term.dtype) for term in terms]
         return add_relative_terms(logits, terms, hidden, _numbers(setting)[0], backend)
 
