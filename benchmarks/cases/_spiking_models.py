@@ -236,6 +236,9 @@ def parallel(device, shape):
         x = torch.randn(shape, device=device).add_(0.5).requires_grad_()
         return {"x": x, "weight": nn.Parameter(torch.rand(shape[0], shape[0], device=device) / shape[0])}
 
+    def function(x, weight):
+        return functools.partial(spiking.psn, x, weight, x.new_full((len(x),), -1.0))
+
     def layer(x, weight):
         psn = with_weights(spiking.PSN(shape[0], time_dim=0), weight)
         return Call(functools.partial(psn, x), wrt=[x, *psn.parameters()])
@@ -249,7 +252,7 @@ def parallel(device, shape):
     return Case(
         f"PSN T {shape[0]}, {shape[1]} x {shape[2]} fp32",
         inputs,
-        {"layer": layer},
+        {"function": function, "layer": layer},
         {"spikingjelly": spikingjelly},
         reference=lambda x, weight: _fire(torch.tensordot(weight, x, 1)),
         check_on=Window(1 + 512 // shape[1], {"x": 2}, 2),

@@ -159,7 +159,8 @@ def test_the_sigmoid_surrogate_is_finite_far_from_the_threshold(backend):
 @FUSED
 def test_backward_does_not_keep_the_potentials(backend):
     x = draw(backend, 64, 10, dtype=torch.float32)
-    kept = neuron(x, decay=0.9).spikes.grad_fn.saved_tensors
+    spikes = neuron(x, decay=0.9).spikes
+    kept = spikes.grad_fn.saved_tensors
     assert sum(t.numel() for t in kept if t is not None and t.data_ptr() != x.data_ptr()) <= x.numel() // 8
 
 
