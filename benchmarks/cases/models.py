@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -93,12 +95,27 @@ def sam_encoder(device, batch, dtype):
     return Model("transformers", device, build, lambda: torch.randn(batch, 3, 1024, 1024, dtype=dtype), run)
 
 
+def import_mamba_without_kernels():
+    """transformers binds mamba-ssm's kernels on import if it finds them, but the peer here is its own PyTorch path."""
+    found = {name: sys.modules.get(name) for name in ("mamba_ssm", "causal_conv1d")}
+    sys.modules.update(dict.fromkeys(found))
+    try:
+        for model in ("mamba", "mamba2"):
+            importlib.import_module(f"transformers.models.{model}.modeling_{model}")
+    finally:
+        for name, module in found.items():
+            del sys.modules[name]
+            if module is not None:
+                sys.modules[name] = module
+
+
 def mamba(device, batch, length, dtype, version=1, backward=True):
     """The sizes of the 130M models. Training gives every position's logits; prefill fills the cache for the last."""
 
     def build(layers):
         import transformers
 
+        import_mamba_without_kernels()
         sizes = {"hidden_size": 768, "num_hidden_layers": layers or 24, "vocab_size": 50280}
         if version == 1:
             return transformers.MambaForCausalLM(transformers.MambaConfig(**sizes)).to(dtype)
