@@ -100,10 +100,13 @@ def _transpose(square):
 
 
 @staged
-def window(tensor, offset, time_stride, lanes, buffer):
+def window(tensor, offset, time_stride, lanes, buffer, down):
     """Steps of one vector's worth of lanes. `buffer` needs a number for each step of a tile, in whole squares."""
     turned = isinstance(lanes, tuple) and len(lanes) == 1
-    return SimpleNamespace(tensor=tensor, offset=offset, step=time_stride, lanes=lanes, buffer=buffer, turned=turned)
+    view = SimpleNamespace(tensor=tensor, offset=offset, step=time_stride, lanes=lanes, buffer=buffer, turned=turned)
+    # Hardware prefetchers lose rows that lie far apart, so each square asks for one later in the scan.
+    view.ahead = xp.where(down, -1, 1) * 4 * xp.LANES * len(tensor)
+    return view
 
 
 @staged
@@ -128,6 +131,7 @@ def fill(view, first, steps, lane, count):
         for square, pointer, width, stride in _squares(view, first, steps, lane):
             for row in control.loop(0, xp.LANES):
                 xp.store(square + row * xp.LANES, xp.load(pointer + row * stride, xp.where(row < count, width, 0)))
+                xp.prefetch(pointer + (row * stride + view.ahead))
             _transpose(square)
 
 
@@ -139,6 +143,7 @@ def drain(view, first, steps, lane, count):
             _transpose(square)
             for row in control.loop(0, xp.minimum(count, xp.LANES)):
                 xp.store(pointer + row * stride, xp.load(square + row * xp.LANES), width)
+                xp.prefetch(pointer + (row * stride + view.ahead))
 
 
 @staged

@@ -1,7 +1,7 @@
 """The element-wise scan on the CPU. A task takes a run of neighbouring rows through one sequence."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -36,7 +36,7 @@ _LONGEST_RUN = 2048
 
 
 @staged
-def _windows(tensors, layouts, sizes, row, scratch):
+def _windows(tensors, layouts, sizes, row, down, scratch):
     indices = []
     for size in sizes[::-1]:
         indices, row = [row % size, *indices], row // size
@@ -44,7 +44,7 @@ def _windows(tensors, layouts, sizes, row, scratch):
     for position, (tensor, layout) in enumerate(zip(tensors, layouts, strict=True)):
         if tensor is not None:
             offset = sum(index * stride for index, stride in zip(indices, layout[2:], strict=True))
-            tensor = window(tensor, offset, *layout[:2], scratch + position * _STEPS * PARTS * xp.LANES)
+            tensor = window(tensor, offset, *layout[:2], scratch + position * _STEPS * PARTS * xp.LANES, down)
         views.append(tensor)
     return views
 
@@ -57,7 +57,7 @@ def _kernel(task, tensors, layouts, sizes, offsets, extents, down, scratch):
     sequence, lowest, row = task % sequences, task // sequences % runs * run, task // sequences // runs
     highest = xp.minimum(width, lowest + run)
     _, start, stop, _ = extent(offsets, sequence, length, 1)
-    source, a, target, y, da, entering, leaving, h0 = _windows(tensors, layouts, sizes, row, scratch)
+    source, a, target, y, da, entering, leaving, h0 = _windows(tensors, layouts, sizes, row, down, scratch)
     states = scratch + 6 * _STEPS * PARTS * xp.LANES
     sums = states + run * PARTS
 
@@ -71,6 +71,25 @@ def _kernel(task, tensors, layouts, sizes, offsets, extents, down, scratch):
     for index, lane, count in vectors():
         put(states, index, state_of(entering, lane, count))
         put(sums, index, constant(0.0))
+
+    def step(first, k, read_before=None):
+        for index, lane, count in vectors():
+            gate, value = read(a, first, k, lane, count), read(source, first, k, lane, count)
+            gate = exponential(gate) if LOG else gate
+            if BACKWARD:
+                result = add(get(states, index), value)
+                state = multiply(conjugate(gate), result)
+            else:
+                state = result = add(multiply(gate, get(states, index)), value)
+            if da is not None:
+                term = multiply(state if LOG else result, conjugate(read_before(lane, count)))
+                if SUMS:
+                    put(sums, index, add(get(sums, index), term))
+                else:
+                    write(da, first, k, lane, count, term)
+            put(states, index, state)
+            write(target, first, k, lane, count, result)
+
     # The forward pass read h0 at this step, and y of the step `shift` further on at the others.
     origin, shift = xp.where(down, start, stop - 1), xp.where(down, -1, 1)
     for _, first, steps in pieces(start, stop, _STEPS, down):
@@ -79,28 +98,11 @@ def _kernel(task, tensors, layouts, sizes, offsets, extents, down, scratch):
             fill(view, first, steps, lowest, highest - lowest)
         fill(y, earliest, xp.minimum(first + steps + shift, stop) - earliest, lowest, highest - lowest)
         for k in in_order(steps, down):
-            for index, lane, count in vectors():
-                gate, value = read(a, first, k, lane, count), read(source, first, k, lane, count)
-                gate = exponential(gate) if LOG else gate
-                if BACKWARD:
-                    result = add(get(states, index), value)
-                    state = multiply(conjugate(gate), result)
-                else:
-                    state = result = add(multiply(gate, get(states, index)), value)
-                put(states, index, state)
-                write(target, first, k, lane, count, result)
-                if da is not None:
-                    before = [control.Cell(part) for part in constant(0.0)]
-                    for test, view in ((first + k != origin, y), (first + k == origin, h0)):
-                        with control.when(test):
-                            at = (earliest, first + k + shift - earliest) if view is y else (sequence, 0)
-                            for cell, part in zip(before, read(view, *at, lane, count) if view else (), strict=False):
-                                cell.value = part
-                    term = multiply(state if LOG else result, conjugate([cell.value for cell in before]))
-                    if SUMS:
-                        put(sums, index, add(get(sums, index), term))
-                    else:
-                        write(da, first, k, lane, count, term)
+            with control.when(da is None or first + k != origin):
+                step(first, k, partial(read, y, earliest, first + k + shift - earliest))
+            if da is not None:
+                with control.when(first + k == origin):
+                    step(first, k, partial(state_of, h0))
         for view in (target, None if SUMS else da):
             drain(view, first, steps, lowest, highest - lowest)
         for index, _, _ in vectors():

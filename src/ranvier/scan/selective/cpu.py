@@ -45,7 +45,7 @@ def _add(scratch, index, vector):
 
 
 @staged
-def _locate(task, sequences, offsets, sizes, scratch):
+def _locate(task, sequences, offsets, sizes, down, scratch):
     """A task's place, the windows of its `sequences`, and its scratch memory by name."""
     count, length, channels, groups, states, shares = sizes
     job = SimpleNamespace(sequence=task % count, group=task // count % groups, share=task // count // groups)
@@ -58,7 +58,7 @@ def _locate(task, sequences, offsets, sizes, scratch):
     for given in sequences:
         if given is not None:
             tensor, batch_stride, lanes, time_stride = given
-            given = window((tensor,), job.batch * batch_stride, time_stride, lanes, scratch)
+            given = window((tensor,), job.batch * batch_stride, time_stride, lanes, scratch, down)
         job.views.append(given)
         scratch += CPU_SPAN * xp.LANES
     for names, size in ((_BY_STEP, CPU_SPAN * xp.LANES), (_BY_STATE, states * _BLOCK), (("b", "c"), states * CPU_SPAN)):
@@ -155,7 +155,7 @@ def _run(job, n, rate, entering, steps, reverse, keep):
 
 @staged
 def _forward_kernel(task, sequences, projections, parameters, h0, final, checkpoints, offsets, sizes, reverse, scratch):
-    job, (A, D, bias) = _locate(task, sequences, offsets, sizes, scratch), parameters
+    job, (A, D, bias) = _locate(task, sequences, offsets, sizes, reverse, scratch), parameters
     z, y = job.views[2], job.views[4]
     for block in control.loop(job.lowest, job.highest, _BLOCK):
         _begin_block(job, block, A, h0)
@@ -229,7 +229,7 @@ def _end_tile(job, index, first, steps, channel, count, shift, skip):
 def _backward_kernel(
     task, sequences, projections, parameters, dfinal, grads, checkpoints, offsets, sizes, reverse, scratch
 ):
-    job, (A, D, bias) = _locate(task, sequences, offsets, sizes, scratch), parameters
+    job, (A, D, bias) = _locate(task, sequences, offsets, sizes, ~reverse, scratch), parameters
     (dh0, dA, dD, dbias, dB, dC), (z, dy), length = grads, job.views[2:4], sizes[1]
     first_row = ((job.batch * sizes[5] + job.share) * sizes[3] + job.group) * job.states
     for block in control.loop(job.lowest, job.highest, _BLOCK):
