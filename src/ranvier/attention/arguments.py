@@ -3,8 +3,8 @@
 import math
 import operator
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,15 +15,55 @@ from ranvier.runtime import checks
 LARGEST_HEAD = 256
 MOST_TOKENS = 2**30
 _AXES = (1, 2, 3)
+_SEQUENCES = (tuple, list, torch.nn.ParameterList)
+_PLAIN = frozenset({type(None), int, float, bool, str})
+_REMEMBERED_CALLS = 1024
+
+Result = TypeVar("Result")
 
 
 class Positions(NamedTuple):
     """The tensors behind the axis terms, with one entry an axis in each list."""
 
-    tables: list[Tensor]
-    indices: list[Tensor | None]
+    tables: Sequence[Tensor]
+    indices: Sequence[Tensor | None]
     content_bias: Tensor | None
-    position_biases: list[Tensor | None]
+    position_biases: Sequence[Tensor | None]
+
+
+def _summarise(args: Sequence[Any], summary: list[Any]) -> bool:
+    """Add all that checks can read of `args` to `summary`. False if there is something that it cannot hold."""
+    for arg in args:
+        kind = type(arg)
+        if kind in _PLAIN:
+            summary += kind, arg
+        elif kind is Tensor or kind is torch.nn.Parameter:
+            summary += arg.shape, arg.dtype, arg.device, arg.layout
+        elif kind is tuple or kind is list or kind is torch.Size:
+            summary += list, len(arg)
+            if not _summarise(arg, summary):
+                return False
+        else:
+            return False
+    return True
+
+
+def remembered(check: Callable[..., Result]) -> Callable[..., Result]:
+    """Run a check of metadata once for each kind of call. Checking would otherwise take as long as the launches."""
+    passed: dict[tuple[Any, ...], Result] = {}
+
+    def checked(*args: Any) -> Result:
+        summary: list[Any] = []
+        if torch.compiler.is_compiling() or not _summarise(args, summary):
+            return check(*args)
+        result = passed.get(key := tuple(summary))
+        if result is None:
+            if len(passed) >= _REMEMBERED_CALLS:
+                passed.clear()
+            result = passed[key] = check(*args)
+        return result
+
+    return checked
 
 
 def _grid(name: str, value: Any) -> tuple[int, ...]:
@@ -58,10 +98,10 @@ def grids(q_grid: Any, k_grid: Any, prefix: Any, queries: int, keys: int) -> tup
 
 def per_axis(name: str, value: Any, axes: int) -> list[Any]:
     """A sequence with one entry an axis. On one axis, a bare tensor will do."""
-    if isinstance(value, Tensor):
+    if not isinstance(value, _SEQUENCES):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a sequence with one entry an axis, got {type(value).__name__}")
         value = (value,)
-    elif not isinstance(value, tuple | list | torch.nn.ParameterList):
-        raise TypeError(f"{name} must be a sequence with one entry an axis, got {type(value).__name__}")
     if len(value) != axes:
         raise ValueError(f"{name} must have one entry for each of the {axes} axes of q_grid, got {len(value)}")
     return list(value)
@@ -103,48 +143,55 @@ def common_dtype(q: Tensor, *others: Tensor) -> torch.dtype:
     return dtype
 
 
-def positions(q: Tensor, tables: Any, index: Any, content_bias: Any, biases: Any, setting: Setting) -> Positions:
+def check_positions(q: Tensor, tables: Any, index: Any, content_bias: Any, biases: Any, setting: Setting) -> None:
     device, axes = q.device, len(setting.q_grid)
     _, heads, _, size = q.shape
-    tables = per_axis("tables", tables, axes)
     if isinstance(index, str):
         checks.one_of("index", index, KINDS)
-        indices: list[Any] = [None] * axes
     else:
-        indices = per_axis("index", index, axes)
-    for axis, table in enumerate(tables):
+        for axis, (given, *sizes) in enumerate(zip(per_axis("index", index, axes), *setting[:2], strict=True)):
+            checks.tensor(f"index[{axis}]", given, dtypes=checks.INTEGERS, device=device, shape=sizes)
+    for axis, table in enumerate(per_axis("tables", tables, axes)):
         name, queries, keys = f"tables[{axis}]", setting.q_grid[axis], setting.k_grid[axis]
         checks.tensor(name, table, device=device)
         shape = table.shape
         if len(shape) not in (2, 3) or shape[-1] != size or (len(shape) == 3 and shape[0] not in (1, heads)):
             raise ValueError(f"{name} must have shape (rows, {size}) or ({heads}, rows, {size}), got {tuple(shape)}")
-        if isinstance(index, str):
-            rows = table_rows(setting.ratio, queries, keys)
-            if shape[-2] < rows:
-                # Under a causal mask on one axis, the rows from `keys` on belong to hidden pairs.
-                if not (setting.causal and axes == 1 and not setting.ratio and shape[-2] >= keys):
-                    raise ValueError(
-                        f"{name} is too short: the {index} map from {queries} queries to {keys} keys needs"
-                        f" {rows} rows, got {shape[-2]} (resize_table stretches a table)"
-                    )
-                tables[axis] = torch.nn.functional.pad(table, (0, 0, 0, rows - shape[-2]))
-        else:
-            checks.tensor(f"index[{axis}]", indices[axis], dtypes=checks.INTEGERS, device=device, shape=(queries, keys))
-            if not torch.compiler.is_compiling():
-                index_range(axis, indices[axis], shape[-2])
+        rows = table_rows(setting.ratio, queries, keys) if isinstance(index, str) else 0
+        # Under a causal mask on one axis, the rows from `keys` on belong to hidden pairs.
+        rows = min(rows, keys) if setting.causal and axes == 1 and not setting.ratio else rows
+        if shape[-2] < rows:
+            raise ValueError(
+                f"{name} is too short: the {index} map from {queries} queries to {keys} keys needs"
+                f" {rows} rows, got {shape[-2]} (resize_table stretches a table)"
+            )
     if content_bias is not None:
         checks.tensor("content_bias", content_bias, device=device, shape=(heads, size))
-    biases = [None] * axes if biases is None else per_axis("position_biases", biases, axes)
-    for axis, bias in enumerate(biases):
+    for axis, bias in enumerate(() if biases is None else per_axis("position_biases", biases, axes)):
         if bias is not None:
             checks.tensor(f"position_biases[{axis}]", bias, device=device, shape=(heads, size))
-    return Positions(tables, indices, content_bias, biases)
+
+
+def positions(tables: Any, index: Any, content_bias: Any, biases: Any, setting: Setting) -> Positions:
+    """Gather what has passed `check_positions`, and check the values of any index maps."""
+    axes = len(setting.q_grid)
+    tables = per_axis("tables", tables, axes)
+    indices: list[Any] = [None] * axes
+    if not isinstance(index, str):
+        indices = per_axis("index", index, axes)
+        for axis in range(0 if torch.compiler.is_compiling() else axes):
+            index_range(axis, indices[axis], tables[axis].shape[-2])
+    elif axes == 1 and (missing := table_rows(False, setting.q_grid[0], setting.k_grid[0]) - tables[0].shape[-2]) > 0:
+        tables = [torch.nn.functional.pad(tables[0], (0, 0, 0, missing))]
+    return Positions(
+        tables, indices, content_bias, [None] * axes if biases is None else per_axis("position_biases", biases, axes)
+    )
 
 
 _ranges_read: weakref.WeakKeyDictionary[Any, tuple[Any, int, int]] = weakref.WeakKeyDictionary()
 
 
-def index_range(axis: int, index: Tensor, rows: int) -> None:
+def index_range(axis: int, index: Any, rows: int) -> None:
     """Require that `index` stays inside its table.
 
     Reading a GPU tensor waits for the device, so it is read once until it changes, and not while a graph is being

@@ -68,18 +68,9 @@ def relative_attention(
     Returns:
         (batch, heads, queries, dv). If q is token-major in memory, as a view of a packed projection is, so is this.
     """
-    arguments.queries_and_keys(q, k)
-    checks.tensor("v", v, ndim=4, device=q.device)
-    if v.shape[:3] != k.shape[:3]:
-        raise ValueError(f"v must start with the sizes {tuple(k.shape[:3])} of k, got shape {tuple(v.shape)}")
-    arguments.head_size("v", v.shape[3])
-    dropout_p = arguments.number("dropout_p", dropout_p, 0.0)
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
-    setting = _setting(q, k, q_grid, k_grid, index, prefix, scale, rel_scale, bool(is_causal), dropout_p)
-    positions = arguments.positions(q, tables, index, content_bias, position_biases, setting)
-    if attn_mask is not None:
-        arguments.mask("attn_mask", attn_mask, _MASKS, (*q.shape[:3], k.shape[2]), q.device)
+    options = q_grid, k_grid, prefix, scale, rel_scale, is_causal, dropout_p
+    setting, compact = _check_attention(q, k, v, tables, index, content_bias, position_biases, attn_mask, *options)
+    positions = arguments.positions(tables, index, content_bias, position_biases, setting)
     q, k, v = _in_common_dtype(q, k, v)
     seed = dropout.draw_seed(q.device) if dropout_p else None
     backend = _backend(q, setting)
@@ -89,7 +80,7 @@ def relative_attention(
     if backend == "triton":
         if setting.scale < _LEAST_SCALE:
             k, setting = k * setting.scale, setting._replace(scale=1.0)
-        if not layout.is_compact(setting.q_grid, setting.k_grid):
+        if not compact:
             if not _takes_bands(positions, setting):
                 with _without_autocast(q):
                     return slabs.attention(q, k, v, positions, attn_mask, seed, setting)
@@ -120,17 +111,15 @@ def relative_logits(
     `hidden` is a boolean tensor that broadcasts to that shape. Where it is True, -10000 is added to the score, which
     still passes its gradient. The other arguments are those of `relative_attention`.
     """
-    arguments.queries_and_keys(q, k)
-    setting = _setting(q, k, q_grid, k_grid, index, prefix, scale, rel_scale, False, 0.0)
-    positions = arguments.positions(q, tables, index, content_bias, position_biases, setting)
-    if hidden is not None:
-        arguments.mask("hidden", hidden, (torch.bool,), (*q.shape[:3], k.shape[2]), q.device)
+    options = q_grid, k_grid, prefix, scale, rel_scale
+    setting, compact = _check_logits(q, k, tables, index, content_bias, position_biases, hidden, *options)
+    positions = arguments.positions(tables, index, content_bias, position_biases, setting)
     q, k = _in_common_dtype(q, k)
     backend = _backend(q, setting)
     if backend == "reference":
         with _without_autocast(q):
             return reference.logits(q, k, *positions, hidden, setting)
-    if backend == "triton" and not layout.is_compact(setting.q_grid, setting.k_grid):
+    if backend == "triton" and not compact:
         with _without_autocast(q):
             return slabs.logits(q, k, positions, hidden, setting)
     return ops.logits(q, k, positions, hidden, setting, backend)
@@ -153,17 +142,8 @@ def add_relative_logits(
     Returns:
         A new tensor of the logits' shape and dtype. It has derivatives of every order.
     """
-    checks.tensor("logits", logits)
-    shape, device = logits.shape, logits.device
-    if len(shape) not in (3, 4):
-        raise ValueError(f"logits must have 3 or 4 axes, got shape {tuple(shape)}")
-    setting = Setting(*arguments.grids(q_grid, k_grid, 0, shape[-2], shape[-1]))
+    setting = _check_addition(logits, terms, hidden, q_grid, k_grid)
     terms = arguments.per_axis("terms", terms, len(setting.q_grid))
-    for axis, term in enumerate(terms):
-        rows = table_rows(False, setting.q_grid[axis], setting.k_grid[axis])
-        checks.tensor(f"terms[{axis}]", term, device=device, shape=(*shape[:-1], rows))
-    if hidden is not None:
-        arguments.mask("hidden", hidden, (torch.bool,), shape, device)
     backend = _backend(logits, setting)
     if backend == "reference":
         return reference.add(logits, terms, hidden, setting)
@@ -187,12 +167,62 @@ def _backend(leading: Tensor, setting: Setting) -> str:
 
 
 def _setting(
-    q: Tensor, k: Tensor, q_grid: Any, k_grid: Any, index: Any, prefix: int, scale: Any, rel_scale: Any, *rest: Any
+    q: Tensor, k: Tensor, index: Any, q_grid: Any, k_grid: Any, prefix: Any, scale: Any, rel_scale: Any
 ) -> Setting:
+    arguments.queries_and_keys(q, k)
     q_grid, k_grid = arguments.grids(q_grid, k_grid, prefix, q.shape[2], k.shape[2])
     scale = arguments.number("scale", scale, 1 / math.sqrt(q.shape[3]))
     rel_scale = arguments.number("rel_scale", rel_scale, scale)
-    return Setting(q_grid, k_grid, isinstance(index, str) and index == "ratio", prefix, scale, rel_scale, *rest)
+    return Setting(q_grid, k_grid, isinstance(index, str) and index == "ratio", prefix, scale, rel_scale)
+
+
+@arguments.remembered
+def _check_attention(
+    q: Any, k: Any, v: Any, tables: Any, index: Any, content_bias: Any, biases: Any, mask: Any, *options: Any
+) -> tuple[Setting, bool]:
+    """The setting, and whether its grids are compact."""
+    *common, is_causal, dropout_p = options
+    setting = _setting(q, k, index, *common)
+    checks.tensor("v", v, ndim=4, device=q.device)
+    if v.shape[:3] != k.shape[:3]:
+        raise ValueError(f"v must start with the sizes {tuple(k.shape[:3])} of k, got shape {tuple(v.shape)}")
+    arguments.head_size("v", v.shape[3])
+    dropout_p = arguments.number("dropout_p", dropout_p, 0.0)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must be from 0 to 1, got {dropout_p}")
+    if not isinstance(is_causal, int):
+        raise TypeError(f"is_causal must be a bool, got {type(is_causal).__name__}")
+    setting = setting._replace(causal=bool(is_causal), dropout=dropout_p)
+    arguments.check_positions(q, tables, index, content_bias, biases, setting)
+    if mask is not None:
+        arguments.mask("attn_mask", mask, _MASKS, (*q.shape[:3], k.shape[2]), q.device)
+    return setting, layout.is_compact(setting.q_grid, setting.k_grid)
+
+
+@arguments.remembered
+def _check_logits(
+    q: Any, k: Any, tables: Any, index: Any, content_bias: Any, biases: Any, hidden: Any, *options: Any
+) -> tuple[Setting, bool]:
+    setting = _setting(q, k, index, *options)
+    arguments.check_positions(q, tables, index, content_bias, biases, setting)
+    if hidden is not None:
+        arguments.mask("hidden", hidden, (torch.bool,), (*q.shape[:3], k.shape[2]), q.device)
+    return setting, layout.is_compact(setting.q_grid, setting.k_grid)
+
+
+@arguments.remembered
+def _check_addition(logits: Any, terms: Any, hidden: Any, q_grid: Any, k_grid: Any) -> Setting:
+    checks.tensor("logits", logits)
+    shape, device = logits.shape, logits.device
+    if len(shape) not in (3, 4):
+        raise ValueError(f"logits must have 3 or 4 axes, got shape {tuple(shape)}")
+    setting = Setting(*arguments.grids(q_grid, k_grid, 0, shape[-2], shape[-1]))
+    for axis, term in enumerate(arguments.per_axis("terms", terms, len(setting.q_grid))):
+        rows = table_rows(False, setting.q_grid[axis], setting.k_grid[axis])
+        checks.tensor(f"terms[{axis}]", term, device=device, shape=(*shape[:-1], rows))
+    if hidden is not None:
+        arguments.mask("hidden", hidden, (torch.bool,), shape, device)
+    return setting
 
 
 def _in_common_dtype(*tensors: Tensor) -> list[Tensor]:

@@ -11,6 +11,7 @@ On a single axis no terms are stored: each tile forms its own from a band of the
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -52,6 +53,10 @@ def choose(k_grid: Sequence[int], patches: bool = True) -> Layout:
     if runs_pay or not patches:
         return Layout(False, (*starts[:-1], columns // GROUP))
     return Layout(True, tuple(starts))
+
+
+#: `choose` for grids that are tuples of plain ints.
+chosen = lru_cache(maxsize=1024)(choose)
 
 
 def is_compact(q_grid: Sequence[int], k_grid: Sequence[int]) -> bool:

@@ -33,8 +33,7 @@ def _flatten(positions: Positions) -> list[Tensor | None]:
 
 def _positions(operands: Sequence[Any]) -> Positions:
     axes = len(operands) // 3
-    tables, biases, indices = (list(operands[1 + part * axes : 1 + (part + 1) * axes]) for part in range(3))
-    return Positions(tables, indices, operands[0], biases)
+    return Positions(operands[1 : 1 + axes], operands[1 + 2 * axes :], operands[0], operands[1 + axes : 1 + 2 * axes])
 
 
 def _gradient_fakes(operands: Sequence[Any], needs: Sequence[bool], leading: int) -> list[Tensor]:
@@ -55,7 +54,9 @@ def _spread(grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | Non
     return [next(remaining) if needed else None for needed in needs]
 
 
-def _attention_results(operands: Sequence[Any], sizes: Any, factors: Any, backend: str) -> list[Tensor]:
+def _attention_results(
+    operands: Sequence[Any], sizes: Any, factors: Any, backend: str, choose: Any = layout.choose
+) -> list[Tensor]:
     """The output, and what the backward pass keeps: the softmax's statistics and, on a GPU, the terms and codes."""
     q, k, v, mask = operands[:4]
     batch, heads, queries, _ = q.shape
@@ -66,7 +67,7 @@ def _attention_results(operands: Sequence[Any], sizes: Any, factors: Any, backen
         q.new_empty((batch * heads, statistics, rows), dtype=checks.working_dtype(q)),
     ]
     if backend == "triton" and len(k_grid) > 1:
-        chosen, dtype = layout.choose(k_grid), layout.term_dtype(q.dtype)
+        chosen, dtype = choose(tuple(k_grid)), layout.term_dtype(q.dtype)
         results.append(q.new_empty((batch * heads, rows * chosen.columns), dtype=dtype))
         if not chosen.patches:
             results.append(q.new_empty((1 if dtype == q.dtype else 2, k.shape[2], chosen.columns), dtype=dtype))
@@ -78,7 +79,7 @@ def relative_attention_forward(
     operands: Sequence[Tensor | None], sizes: Sequence[int], factors: Sequence[float], backend: str
 ) -> list[Tensor]:
     """The leading operands are q, k, v, the mask and the dropout seed."""
-    results = _attention_results(operands, sizes, factors, backend)
+    results = _attention_results(operands, sizes, factors, backend, layout.chosen)
     backends.kernels(__package__, backend).attention_forward(
         *operands[:5], _positions(operands[5:]), _setting(sizes, factors), *results
     )
@@ -115,13 +116,8 @@ class _Attention(torch.autograd.Function):
         ops.refuse_double_backward("relative_attention")
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
         operands, results = saved[: ctx.count], saved[ctx.count :]
-        return (
-            None,
-            None,
-            *_spread(
-                relative_attention_backward(operands, results, grad, needs, ctx.sizes, ctx.factors, ctx.backend), needs
-            ),
-        )
+        grads = relative_attention_backward(operands, results, grad, needs, ctx.sizes, ctx.factors, ctx.backend)
+        return None, None, *_spread(grads, needs)
 
 
 def attention(

@@ -1,7 +1,6 @@
 """Allocates what the attention kernels write, and launches them."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from ranvier.attention.gpu.scores import HOT
 from ranvier.attention.gpu.splitting import operand
 from ranvier.attention.positions import Setting
 
-_layout = lru_cache(maxsize=1024)(layout.choose)
 _NO_STRIDES = (0, 0, 0, 0)
 
 
@@ -61,7 +59,7 @@ def attention_forward(
     problem, operands = _prepare(q, k, v, mask, seed, positions, setting, kept)
     if kept:
         factor = setting.rel_scale / (setting.scale * HOT.value)
-        terms.form_terms(q, problem.queries, positions, setting, _layout(setting.k_grid), factor, *kept)
+        terms.form_terms(q, problem.queries, positions, setting, layout.chosen(setting.k_grid), factor, *kept)
     plans.launch(problem, plans.FORWARD)(*operands, tiles.view(out), statistics)
 
 
@@ -103,7 +101,7 @@ def attention_backward(
     grad_q = layout.rows_like(q, q.shape[3]) if through_q or needs[3] else None
     grad_terms: Any = operands[4]
     if through_q and kept:
-        chosen = _layout(setting.k_grid)
+        chosen = layout.chosen(setting.k_grid)
         grad_terms = q.new_empty(kept[0].shape, dtype=statistics.dtype if chosen.patches else q.dtype)
     elif through_q and bands:
         grad_shifted = statistics.new_empty(q.shape)
@@ -120,6 +118,21 @@ def attention_backward(
         tiles.broadcast_view(mask_sums) if needs[3] else unread,
     )
     grad_mask = mask_sums.sum_to_size(mask.shape).to(mask.dtype) if needs[3] else None
+
+    def by_keys() -> list[Tensor | None]:
+        grad_k = layout.rows_like(k, k.shape[3]) if needs[1] else None
+        grad_v = layout.rows_like(v, v.shape[3]) if needs[2] else None
+        if needs[1] or needs[2]:
+            plans.launch(problem, plans.BY_KEYS, needs[1], needs[2])(
+                *(*operands, statistics, grad_view, means),
+                unread if grad_k is None else tiles.view(grad_k),
+                unread if grad_v is None else tiles.view(grad_v),
+            )
+        return [grad_k, grad_v]
+
+    # The long kernel goes first, to hide the host's work for the short ones. On a large grid it waits instead for the
+    # memory of the terms' gradient.
+    key_grads = None if through_q and kept and chosen.patches else by_keys()
     grad_positions = [terms.bias_gradient(grad_q, positions.content_bias) if needs[5] else None]
     if through_q and kept:
         target, factor = grad_q if needs[0] else None, setting.rel_scale / HOT.value
@@ -128,14 +141,5 @@ def attention_backward(
         )
     elif through_q and bands:
         grad_positions += _band_gradients(grad_shifted, table_sums, grad_q, positions, setting, needs)
-    del grad_terms  # its memory can now hold the other gradients
-
-    grad_k = layout.rows_like(k, k.shape[3]) if needs[1] else None
-    grad_v = layout.rows_like(v, v.shape[3]) if needs[2] else None
-    if needs[1] or needs[2]:
-        plans.launch(problem, plans.BY_KEYS, needs[1], needs[2])(
-            *(*operands, statistics, grad_view, means),
-            unread if grad_k is None else tiles.view(grad_k),
-            unread if grad_v is None else tiles.view(grad_v),
-        )
-    return [grad_q, grad_k, grad_v, grad_mask, None, *grad_positions]
+    del grad_terms
+    return [grad_q, *(key_grads or by_keys()), grad_mask, None, *grad_positions]

@@ -2,6 +2,10 @@
 
 They are the forward pass, and the backward pass for the queries and their terms. The walk first takes the keys that
 fill no tile (the prefix, or the end of the last run), so that its main loop needs no bounds.
+
+`own` is the tile of q, its queries' numbers and whatever else a step needs. `head` is the matrices of k, v and the
+mask, then the scale, `sizes` and the factor of a band's terms. `keys` is a first key, the others' distances from it
+and which of them exist.
 """
 
 import math
@@ -89,17 +93,14 @@ def _walk_patches(STEP: tl.constexpr, carried, own, head, first_query, terms, gr
         tl.debug_barrier()
     if FORM.prefixed:
         for first in tl.range(0, prefix, FORM.remainder, num_stages=1):
-            carried = _visit(
-                STEP, carried, own, head, (first, odd_lanes, odd_lanes < prefix - first), (), (), FORM, True
-            )[0]
+            odd = first, odd_lanes, odd_lanes < prefix - first
+            carried = _visit(STEP, carried, own, head, odd, (), (), FORM, True)[0]
     for patch in range(scores.patch_count(grid, FORM)):
         corner = scores.patch_corner(patch, grid, FORM)
         addresses, used = scores.patch_terms(terms, corner, first_query, rows, on_grid, sizes, grid, FORM)
         term_tile = tl.load(addresses, used, other=0.0)
-        keys, code_tile = (
-            scores.patch_keys(corner, sizes, grid, FORM),
-            scores.patch_codes(corner, term_tile.dtype, FORM),
-        )
+        keys = scores.patch_keys(corner, sizes, grid, FORM)
+        code_tile = scores.patch_codes(corner, term_tile.dtype, FORM)
         carried, result = _visit(STEP, carried, own, head, keys, (term_tile,), (code_tile,), FORM, FORM.ragged)
         if FORM.term_gradient:
             sums = tl.zeros(term_tile.shape, FORM.real)
@@ -114,19 +115,16 @@ def _walk_patches(STEP: tl.constexpr, carried, own, head, first_query, terms, gr
 def _walk_bands(STEP: tl.constexpr, carried, own, head, first_query, terms, grad_terms, FORM: tl.constexpr):
     """Tiles go in order, as each one's upper block of table rows is the next one's lower."""
     sizes, lanes, shifted_q, table = head[4], tl.arange(0, FORM.queries), terms[0], terms[1]
-    valid, stop = (
-        own[1] < sizes[0],
-        tl.cdiv(tl.maximum(_visible_keys(first_query, sizes, FORM), 0), FORM.keys) * FORM.keys,
-    )
+    valid = own[1] < sizes[0]
+    stop = tl.cdiv(tl.maximum(_visible_keys(first_query, sizes, FORM), 0), FORM.keys) * FORM.keys
     q = tiles.load(tiles.rows_of(shifted_q, first_query, lanes), valid, FORM.head)
     lower = bands.products(q, bands.block(table, first_query, 0, sizes, FORM), FORM)
     sums, earlier = tiles.zeros(FORM.queries, FORM.head, FORM.real), tl.zeros(lower.shape, FORM.dtype)
     for first in range(0, stop, FORM.keys):
         upper = bands.products(q, bands.block(table, first_query, first + FORM.keys, sizes, FORM), FORM)
         tile = bands.terms(lower, upper, first_query, first, sizes, 1, FORM) * head[5]
-        carried, result = _visit(
-            STEP, carried, own, head, (first, lanes, lanes < sizes[1] - first), tile, (), FORM, True
-        )
+        keys = first, lanes, lanes < sizes[1] - first
+        carried, result = _visit(STEP, carried, own, head, keys, tile, (), FORM, True)
         lower = upper
         if FORM.term_gradient:
             grad = bands.rotate_back(result, first_query, first, sizes, FORM)

@@ -250,7 +250,7 @@ def sum_terms(grad: Tensor, sums: Sequence[Tensor | None], setting: Setting, by_
 
 def _term_buffer(q: Tensor, setting: Setting) -> tuple[layout.Layout, Tensor, tuple[Tensor, ...]]:
     """Room for the terms or their gradient, and each axis's part of it."""
-    chosen, (batch, heads, queries, _) = layout.choose(setting.k_grid, patches=False), q.shape
+    chosen, (batch, heads, queries, _) = layout.chosen(setting.k_grid, patches=False), q.shape
     buffer = q.new_empty((batch, heads, layout.round_up(queries, 16), chosen.columns), dtype=checks.working_dtype(q))
     return chosen, buffer, buffer.tensor_split([start * layout.GROUP for start in chosen.starts[1:-1]], 3)
 

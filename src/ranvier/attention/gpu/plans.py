@@ -11,7 +11,7 @@ from ranvier.attention import dropout, layout
 from ranvier.attention.gpu import by_keys, by_queries, tiles
 from ranvier.attention.layout import GROUP, Layout
 from ranvier.attention.positions import Setting
-from ranvier.runtime import gpu
+from ranvier.runtime import gpu, repeats
 from ranvier.runtime.strides import ceil_div
 
 FORWARD, BY_QUERIES, BY_KEYS = range(3)
@@ -97,6 +97,7 @@ _PATCHES = Tiling(128, 64, 8, 4, 128, 1), Tiling(128, 64, 8, 3, 128), Tiling(64,
 _WIDE_RUNS = Tiling(128, 64, 8, 2, 128), Tiling(64, 32, 4, 3, 168), Tiling(32, 64, 4, 3, None, 2)
 _WIDE_PATCHES = Tiling(128, 64, 8, 3, 128), Tiling(64, 64, 4, 2, 168), Tiling(64, 64, 4, 3)
 _BANDS = Tiling(64, 64), Tiling(32, 32, 2), Tiling(32, 32, 2)
+_FLOAT32 = Tiling(128, 64, 8), Tiling(64, 32), Tiling(64, 64)
 _SQUARE = Tiling(64, 64), Tiling(64, 64), Tiling(64, 64)
 _OBLONG = Tiling(64, 32), Tiling(64, 32), Tiling(32, 64)
 _SMALL = Tiling(32, 32), Tiling(32, 32, stages=1), Tiling(16, 16, stages=1)
@@ -111,7 +112,7 @@ def _preferred(problem: Problem, kernel: int) -> list[Tiling]:
         return [_BANDS[kernel]] if size * dtype.itemsize <= 128 else []
     oblong = [_OBLONG[kernel], _OBLONG[kernel]._replace(stages=1)]
     if dtype.itemsize > 2 or size > 128:
-        return oblong
+        return [_FLOAT32[kernel], *oblong] if chosen.patches and size <= 64 and card.capability == 90 else oblong
     if card.capability != 90:
         return [_SQUARE[kernel], *oblong]
     if size > 64:
@@ -181,7 +182,7 @@ def _form(problem: Problem, kernel: int, tiling: Tiling) -> Form:
 
 
 @lru_cache(maxsize=1024)
-def launch(problem: Problem, kernel: int, *gradients: bool) -> gpu.Launch:
+def launch(problem: Problem, kernel: int, *gradients: bool) -> repeats.Launch:
     """`gradients` says which are wanted: (terms, table, mask) for BY_QUERIES, and (k, v) for BY_KEYS."""
     setting, tiling, (batch, heads, queries, _) = problem.setting, _tiling(problem, kernel), problem.queries.shape
     form, grid = _form(problem, kernel, tiling), (1, 1, 1, *setting.k_grid)[-3:]
@@ -193,7 +194,7 @@ def launch(problem: Problem, kernel: int, *gradients: bool) -> gpu.Launch:
         patches = math.prod(map(ceil_div, grid, (1, form.patch_height, GROUP))) if form.patches else 0
         count = patches + ceil_div(setting.prefix if form.patches else problem.keys, form.keys)
     sizes = heads, queries, problem.keys, setting.prefix, *grid, *(0, 0, *problem.layout.starts)[-3:]
-    return gpu.Launch(
+    return repeats.Launch(
         _KERNELS[kernel],
         (batch * heads * count,),
         **dict(zip(by_queries.SIZES, (*sizes, dropout.threshold(setting.dropout)), strict=True)),

@@ -47,7 +47,7 @@ def statistics_of(statistics, group, queries, FORM: tl.constexpr):
 
 @triton.jit
 def terms_of(terms, group, batch, head, sizes, grid, FORM: tl.constexpr):
-    """One head's terms. For bands, `terms` is two views, of the queries as they meet the table and of the table."""
+    """One head's terms. For bands, `terms` is two views: the queries as they meet the table, and the table."""
     if FORM.bands:
         own = tiles.head_of(terms[0], batch, head), tiles.head_of(terms[1], batch, head)
     else:

@@ -245,7 +245,7 @@ def _sum_table_row(pair_sums, index, grad_table, numbers, FORM: tl.constexpr):
                 used = (nearest < keys)[:, None] & (channels < FORM.head.size)[None, :]
                 pairs = p.to(tl.int64) * inner * width + start * 8 + nearest
                 addresses = pair_sums + pairs[:, None] * FORM.head.size + channels[None, :]
-                for first in tl.range(0, parts, 8, num_stages=4):
+                for first in range(0, parts, 8):
                     part = first + tl.arange(0, 8)[:, None, None]
                     outer, within = tiles.divide(owner * parts + part, inner)
                     offsets = (outer.to(tl.int64) * queries * inner + within) * width * FORM.head.size

@@ -12,7 +12,7 @@ from ranvier.attention.arguments import Positions
 from ranvier.attention.gpu import term_kernels, tiles
 from ranvier.attention.layout import GROUP, MOST_COLUMNS, Layout, round_up
 from ranvier.attention.positions import Setting
-from ranvier.runtime import checks, gpu
+from ranvier.runtime import checks, repeats
 from ranvier.runtime.strides import ceil_div, next_power_of_two
 
 #: Up to this many queries on a grid, as in a window, a tile can be filled from the batch and the heads alone.
@@ -57,7 +57,7 @@ class _Sweep(NamedTuple):
 
 
 def _problem(queries: tiles.Queries, positions: Positions, setting: Setting, layout: Layout, factor: float) -> _Problem:
-    biased = any(bias is not None for bias in positions.position_biases)
+    biased = set(map(type, positions.position_biases)) != {type(None)}
     return _Problem(queries, setting, layout, factor, tuple([table.shape for table in positions.tables]), biased)
 
 
@@ -110,9 +110,9 @@ def _strided(tensor: Tensor | None) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _forming(problem: _Problem) -> gpu.Launch:
+def _forming(problem: _Problem) -> repeats.Launch:
     sweeps = _sweeps(problem, 64 if problem.layout.patches else 128)
-    return gpu.Launch(
+    return repeats.Launch(
         term_kernels.terms_kernel,
         (max(sweep.length * sweep.tiles for sweep in sweeps) * problem.owners * len(sweeps),),
         **_numbers(problem, range(len(problem.tables))),
@@ -146,7 +146,7 @@ class _SweepPlan(NamedTuple):
     """A launch for each block of a sweep's columns, and the shapes of the partial sums that they leave."""
 
     axes: slice
-    launches: list[gpu.Launch]
+    launches: list[repeats.Launch]
     pair_sums: tuple[int, ...]
     bias_sums: tuple[int, ...]
 
@@ -157,11 +157,11 @@ def _sweep_plan(problem: _Problem, sweep: _Sweep) -> _SweepPlan:
     share = ceil_div(sweep.tiles, ceil_div(8 * card.processors, problem.owners * sweep.length))
     splits = ceil_div(sweep.tiles, max(share, sweep.form.columns // 16))
     programs, columns = problem.owners * splits * sweep.length, sweep.groups * GROUP
-    options = {"num_stages": 1, "num_warps": 8 if dtype.itemsize > 2 else 4}
+    options = {"num_stages": 1}
     if dtype.itemsize == 2 and card.capability == 90:
         options |= {"num_stages": 3, **({"maxnreg": 128 if columns <= 32 else 168} if size <= 64 else {})}
     launches = [
-        gpu.Launch(
+        repeats.Launch(
             term_kernels.term_gradient_kernel,
             (programs,),
             **_numbers(problem, sweep.axes),
@@ -181,7 +181,7 @@ def _sweep_plan(problem: _Problem, sweep: _Sweep) -> _SweepPlan:
 
 
 @lru_cache(maxsize=1024)
-def _passing_back(problem: _Problem, *needs: bool) -> tuple[list[_SweepPlan], gpu.Launch | None]:
+def _passing_back(problem: _Problem, *needs: bool) -> tuple[list[_SweepPlan], repeats.Launch | None]:
     """The plan of each sweep, and the launch that sums the gradients of the tables that `needs` marks."""
     sweeps, summed, q_grid = _sweeps(problem, 64), [], problem.setting.q_grid
     plans = [_sweep_plan(problem, sweep) for sweep in sweeps]
@@ -197,7 +197,7 @@ def _passing_back(problem: _Problem, *needs: bool) -> tuple[list[_SweepPlan], gp
     form = tiles.constants(
         term_kernels.Form(sweeps[0].form.head, sweeps[0].form.real, 1, problem.setting.ratio, 0, 0, False)
     )
-    return plans, gpu.Launch(term_kernels.table_gradient_kernel, grid, **_per_axis(summed), FORM=form)
+    return plans, repeats.Launch(term_kernels.table_gradient_kernel, grid, **_per_axis(summed), FORM=form)
 
 
 def pass_back(
