@@ -207,6 +207,42 @@ class Attention:
         )
 
 
+def layer_case(problem):
+    """`RelativeAttention`, projections included, beside the same weights around SDPA with the bias written out."""
+    dim, grid = problem.heads * problem.size, problem.q_grid
+
+    def build(x):
+        torch.manual_seed(0)
+        layer = attention.RelativeAttention(dim, problem.heads, grid, index="ratio", rel_scale=1.0)
+        return layer.to(problem.dtype).to(x.device, x.dtype)
+
+    def ours(x):
+        layer = build(x)
+        return Call(functools.partial(layer, x), wrt=[x, *layer.parameters()])
+
+    def written_out(x):
+        layer = build(x)
+        attend = problem.written_out(tables=[table.weight for table in layer.tables], q_grid=grid)
+
+        def run():
+            q, k, v = layer.qkv(x).view(len(x), -1, 3, problem.heads, problem.size).permute(2, 0, 3, 1, 4)
+            return layer.proj(attend(q=q, k=k, v=v).transpose(1, 2).reshape(x.shape))
+
+        return Call(run, wrt=[x, *layer.parameters()])
+
+    tokens = problem.batch * math.prod(grid)
+    flops = 8 * tokens * dim**2 + 4 * tokens * math.prod(grid) * dim
+    return Case(
+        f"layer, {problem.batch} x {_sizes(grid)} x {dim} {DTYPE_NAMES[problem.dtype]}",
+        lambda: {"x": _leaf(problem.batch, *grid, dim, device=problem.device, dtype=problem.dtype)},
+        {"layer": ours},
+        {WRITTEN: written_out},
+        reference=_on_reference(lambda x: build(x)(x)),
+        check_on=Window(1, {"x": 0}),
+        flops=(flops, 3 * flops),
+    )
+
+
 @dataclass(frozen=True)
 class Logits:
     """The two operations that stop at the logits, with the offset map."""
@@ -320,6 +356,7 @@ def _gpu_cases():
         replace(video, pooled=(8, 7, 7), batch=16, prefix=1),
     ):
         yield problem.case()
+    yield layer_case(windows)
     yield Logits("cuda", 8, 8, (6, 13, 11), dtype=BF16).add_case()
     yield Logits("cuda", 8, 8, (30, 34), dtype=BF16).whole_case()
 
@@ -338,6 +375,7 @@ def _cpu_cases():
         replace(windows, dtype=BF16),
     ):
         yield problem.case(target_ratio=1)
+    yield layer_case(windows)
     logits = Logits("cpu", 2, 4, (32, 32))
     yield logits.add_case()
     yield logits.whole_case()
