@@ -389,7 +389,8 @@ def draw(rng, device):
     on_gpu, axes = device == "cuda", rng.choice([2, 2, 3])
     longest = (64 if on_gpu else 32) if axes == 2 else (16 if on_gpu else 10)
     grid = tuple(draw_size(rng, 3, longest) for _ in range(axes))
-    pooled = tuple(max(size // rng.choice([1, 2, 4]), 1) for size in grid) if rng.random() < 0.3 else None
+    # With one key on an axis, its table's gradient is zero and has no relative error.
+    pooled = tuple(max(size // rng.choice([1, 2, 4]), 2) for size in grid) if rng.random() < 0.3 else None
     heads = draw_size(rng, 1, 16)
     scores = draw_size(rng, 2**22, 2**28) if on_gpu else draw_size(rng, 2**18, 2**23)
     tokens = min(scores // math.prod(pooled or grid), 2**19 if on_gpu else 2**15)
