@@ -41,7 +41,9 @@ def mixture_potential(
         and dtype of `x`.
     """
     checks.tensor("x", x)
-    if isinstance(widths, int | float):
+    if not isinstance(widths, Tensor):
+        if not isinstance(widths, int | float):
+            raise TypeError(f"widths must be a tensor or a number, got {type(widths).__name__}")
         if not widths > 0:
             raise ValueError(f"widths must be positive, got {widths}")
         widths = x.new_full((1,), widths, dtype=checks.working_dtype(x, weights, means))
@@ -52,12 +54,12 @@ def mixture_potential(
     checks.one_of("only", only, (None, "potential", "activation"))
     shapes = x.shape, weights.shape, means.shape, widths.shape
     if not (_check_shapes if torch.compiler.is_compiling() else _checked_shapes)(*shapes):
-        weights, means, widths = (torch.atleast_1d(parameter) for parameter in (weights, means, widths))
+        weights, means = torch.atleast_1d(weights, means)
+        widths = widths if widths.ndim else widths[None]
 
     backend = backends.choose(x)
     if backend == "reference":
-        widths = widths[:, None] if widths.ndim == 1 else widths
-        potential, activation = reference.mixture_potential(x, weights, means, widths)
+        potential, activation = reference.mixture_potential(x, weights, means, ops.with_components(widths, 2))
     else:
         wanted = (only != "activation", only != "potential")
         potential, activation = apply(ops.Mixture, x, weights, means, widths, *wanted, backend)

@@ -93,14 +93,14 @@ def _summed(layout: Layout, by_row: Tensor, parameter: Tensor, index: int) -> Te
     if index == 2 and layout.width_per_element:
         by_row = by_row.movedim((0, 1, 2), layout.order)
     if by_row.shape != parameter.shape:
-        by_row = by_row.sum_to_size(_with_components(parameter, index).shape).reshape(parameter.shape)
+        by_row = by_row.sum_to_size(with_components(parameter, index).shape).reshape(parameter.shape)
     if index == 0 and parameter.dtype != by_row.dtype:
         largest = min(torch.finfo(parameter.dtype).max, torch.finfo(by_row.dtype).max)
         by_row = by_row.clamp(-largest, largest)
     return by_row.to(parameter.dtype).contiguous()
 
 
-def _with_components(parameter: Tensor, index: int) -> Tensor:
+def with_components(parameter: Tensor, index: int) -> Tensor:
     """One of the weights, means and widths, with an axis of components last, which 1-D widths lack."""
     return parameter[:, None] if index == 2 and parameter.ndim == 1 else parameter
 
@@ -155,7 +155,7 @@ class _Gradients(torch.autograd.Function):
 
         def three_axes(tensor: Tensor, index: int) -> Tensor:
             if is_parameter[index]:
-                tensor = _with_components(tensor, index - 1)
+                tensor = with_components(tensor, index - 1)
                 return tensor[(None,) * (3 - tensor.ndim)]
             return tensor.reshape(*x.shape[:2], math.prod(x.shape[2:]))
 

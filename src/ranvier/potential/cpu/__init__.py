@@ -38,8 +38,11 @@ def pack(layout: Layout, parameters: Sequence[Tensor]) -> Tensor:
     return packed
 
 
+@lru_cache(1024)
 def _is_across(layout: Layout) -> bool:
-    return layout.elements < SHORT_ROW
+    """Whether vectors run across rows: for short rows, and for those that would leave many more lanes idle."""
+    filled = [size / (ceil_div(size, SUMMING_LANES) * SUMMING_LANES) for size in (layout.rows, layout.elements)]
+    return layout.elements < SHORT_ROW or (filled[0] > 1.2 * filled[1] and layout.elements < 4 * SUMMING_LANES)
 
 
 def _work(layout: Layout, lanes: int) -> tuple[int, int, int]:
