@@ -51,7 +51,7 @@ def convolution_inputs(batch, length):
 
 
 def convolution(x, **inputs):
-    return scan.causal_conv1d(x.mT, **{"activation": "silu"} | inputs)
+    return scan.causal_conv1d(x.mT, **{"activation": "silu"} | inputs).mT
 
 
 def norm_inputs(batch, length):

@@ -81,10 +81,10 @@ def causal_conv1d_backward(
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, labels: Any, cu_seqlens: Any, *options: Any) -> Tensor:
-        ctx.save_for_backward(x, weight, bias, labels, cu_seqlens)
-        ctx.silu, ctx.backend = options
-        return causal_conv1d_forward(x, weight, bias, labels, cu_seqlens, *options)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        ctx.save_for_backward(*arguments[:5])
+        ctx.silu, ctx.backend = arguments[5:]
+        return causal_conv1d_forward(*arguments)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from ranvier.runtime import gpu
+from ranvier.runtime import gpu, hopper
 from ranvier.runtime.strides import ceil_div, next_power_of_two
 from ranvier.scan.chunked.gpu import gates, keyed, scalar, sweep
 from ranvier.scan.chunked.problem import CHUNK, SPAN, slot_count, states_shape
@@ -53,11 +53,16 @@ class Plan:
         (batch, length, heads, channels), (_, _, groups, keys) = values_shape, keys_shape
         self.real = torch.promote_types(dtype, torch.float32)
         half, on_nvidia = dtype.itemsize == 2, card.vendor == "cuda" and not gpu.INTERPRETED
-        if dtype == torch.float32 and precision == "ieee" and on_nvidia and card.capability >= 80:
-            precision = "bf16x6"  # six products on tensor cores keep all of float32's digits
+        is_single, on_hopper = dtype == torch.float32, on_nvidia and card.capability == 90
+        # Several products on tensor cores keep float32's digits. Six need too many registers but for Hopper's own.
+        by_warp = "tf32x3" if is_single and precision == "ieee" and on_nvidia and card.capability >= 80 else precision
+        precision = "bf16x6" if on_hopper and by_warp == "tf32x3" else by_warp
         index = tl.int64 if far else tl.int32
         # The smallest tiles are for float64, which Hopper multiplies with other instructions.
-        tile_d, tile_n = _tile(channels, 64 if dtype.itemsize < 8 else 32), _tile(keys, 128 // dtype.itemsize)
+        tile_d, tile_n = (
+            _tile(channels, 64 if half or (is_single and on_hopper) else 32),
+            _tile(keys, 128 // dtype.itemsize),
+        )
         tiles_d, tiles_n = ceil_div(channels, tile_d), ceil_div(keys, tile_n)
         stages = 1 if not half or card.vendor != "cuda" else 3 if card.shared_memory > 160_000 else 2
         place: dict[str, Any] = {"sequences": packed or batch, "length": length, "H": heads}
@@ -82,8 +87,9 @@ class Plan:
 
         slots = slot_count(batch, length, packed, CHUNK if is_keyed else SPAN)
         if is_keyed:
-            self.prepare = gpu.Launch(keyed.prepare_kernel, (slots * heads,), **shared)
-            self.keys = gpu.Launch(keyed.gradient_kernel, (slots * heads * tiles_n,), **tiled)
+            launch, products = hopper.WarpLaunch if is_single and on_hopper else gpu.Launch, {"PRECISION": by_warp}
+            self.prepare = launch(keyed.prepare_kernel, (slots * heads,), **shared | products)
+            self.keys = launch(keyed.gradient_kernel, (slots * heads * tiles_n,), **tiled | products)
             return
         tile_h = min(next_power_of_two(heads), 4)
         tiles_h, by_head = ceil_div(heads, tile_h), {"SOFTPLUS": softplus, "TILE_H": tile_h}
