@@ -43,6 +43,8 @@ def problem(
     if mask == "bool":
         tensors["attn_mask"] = torch.rand(batch, 1, queries, keys) < 0.7
         tensors["attn_mask"][:, :, queries // 2] = False
+    elif mask == "padding":
+        tensors["attn_mask"] = torch.arange(keys) < torch.randint(keys // 2, keys, (batch, 1, 1, 1))
     elif mask == "float":
         tensors["attn_mask"] = torch.randn(heads, queries, keys).where(torch.rand(queries, keys) < 0.8, -math.inf)
         tensors["attn_mask"][:, queries // 2] = -math.inf

@@ -23,7 +23,7 @@ def problems(draw, longest):
         "per_head": draw(st.booleans()),
         "biases": draw(st.booleans()),
         "prefix": draw(st.sampled_from([0, 0, 1, 5, 70])),
-        "mask": draw(st.sampled_from([None, "hidden"] if logits else [None, None, "bool", "float"])),
+        "mask": draw(st.sampled_from([None, "hidden"] if logits else [None, None, "bool", "padding", "float"])),
         **draw(st.sampled_from([{}, {"index": "ratio"}, {"rows": 37}])),
         **draw(st.sampled_from([{}, {"rel_scale": 0.25}, {"scale": 0.05, "rel_scale": -0.1}])),
     }

@@ -32,15 +32,18 @@ def _prepare(
     if positions.tables and not kept:
         table = positions.tables[0].to(q.dtype).expand(*q.shape[:2], -1, -1)
         kept = [(operand(terms.shifted(q, positions.position_biases[0]), parts), operand(table, parts))]
+    mask_view = (q, _NO_STRIDES) if mask is None else tiles.broadcast_view(mask)
     operands = (
         operand(terms.shifted(q, positions.content_bias), parts),
         operand(k, parts),
         operand(v, parts),
-        (q, _NO_STRIDES) if mask is None else tiles.broadcast_view(mask),
+        mask_view,
         *(*kept, q, q)[:2],
         q if seed is None else seed,
     )
-    return plans.Problem(queries, k.shape[2], v.shape[3], None if mask is None else mask.dtype, setting), operands
+    mask_dtype = None if mask is None else mask.dtype
+    padding = mask_dtype == torch.bool and mask_view[1][2] == 0
+    return plans.Problem(queries, k.shape[2], v.shape[3], mask_dtype, padding, setting), operands
 
 
 def attention_forward(

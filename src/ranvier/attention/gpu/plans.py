@@ -42,6 +42,7 @@ class Form:
     axes: int
     prefixed: bool
     bool_mask: bool
+    padding_mask: bool
     float_mask: bool
     causal: bool
     dropout: bool
@@ -56,10 +57,13 @@ class Form:
 
 
 class Problem(NamedTuple):
+    """A `padding_mask` is boolean and the same for every query."""
+
     queries: tiles.Queries
     keys: int
     value_size: int
     mask_dtype: torch.dtype | None
+    padding_mask: bool
     setting: Setting
 
     @property
@@ -106,6 +110,8 @@ _SMALL = Tiling(32, 32), Tiling(32, 32, stages=1), Tiling(16, 16, stages=1)
 def _preferred(problem: Problem, kernel: int) -> list[Tiling]:
     shape, dtype, card, _ = problem.queries
     size, chosen = max(tiles.width(size).padded for size in (shape[3], problem.value_size)), problem.layout
+    if size * dtype.itemsize > 512 and kernel != FORWARD:
+        return [_SMALL[-1]]  # any larger spills most of its registers
     if dtype == torch.float64:
         return []
     if problem.bands:
@@ -119,7 +125,7 @@ def _preferred(problem: Problem, kernel: int) -> list[Tiling]:
         best = (_WIDE_PATCHES if chosen.patches else _WIDE_RUNS)[kernel]
     else:
         best = (_PATCHES if chosen.patches else _FEW_COLUMNS if chosen.columns <= 32 else _MANY_COLUMNS)[kernel]
-    if size > 96 or problem.mask_dtype or problem.setting.dropout:
+    if size > 96 or (problem.mask_dtype and not problem.padding_mask) or problem.setting.dropout:
         best = best._replace(registers=None, held=0)
     return [best, best._replace(stages=2), *oblong]
 
@@ -171,6 +177,7 @@ def _form(problem: Problem, kernel: int, tiling: Tiling) -> Form:
         axes=len(setting.k_grid) if chosen.patches else 0,
         prefixed=setting.prefix > 0 and (chosen.patches or problem.bands or kernel == BY_KEYS),
         bool_mask=problem.mask_dtype == torch.bool,
+        padding_mask=problem.padding_mask,
         float_mask=problem.mask_dtype not in (None, torch.bool),
         causal=setting.causal,
         dropout=setting.dropout > 0,

@@ -126,7 +126,9 @@ def patch_terms(terms, corner, first, rows, valid, sizes, grid, FORM: tl.constex
 @triton.jit
 def restrict(scores, i, j, mask, scale, sizes, FORM: tl.constexpr):
     """Apply the masks to the scores of queries `i` and keys `j`. With a float mask, scores leave in natural units."""
-    if FORM.float_mask or FORM.bool_mask:
+    if FORM.padding_mask:
+        scores = tl.where(tl.load(mask[0] + j * mask[2], j < sizes[1], other=0) != 0, scores, -math.inf)
+    elif FORM.float_mask or FORM.bool_mask:
         entries = tl.load(mask[0] + i * mask[1] + j * mask[2], (i < sizes[0]) & (j < sizes[1]), other=0)
         if FORM.float_mask:
             scores = scores * scale + entries.to(scores.dtype)

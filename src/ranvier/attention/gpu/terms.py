@@ -159,7 +159,9 @@ def _sweep_plan(problem: _Problem, sweep: _Sweep) -> _SweepPlan:
     programs, columns = problem.owners * splits * sweep.length, sweep.groups * GROUP
     options = {"num_stages": 1}
     if dtype.itemsize == 2 and card.capability == 90:
-        options |= {"num_stages": 3, **({"maxnreg": 128 if columns <= 32 else 168} if size <= 64 else {})}
+        options["num_stages"] = 3
+        if size <= 64:
+            options["maxnreg"] = 128 if columns <= 32 and not problem.layout.patches else 168
     launches = [
         repeats.Launch(
             term_kernels.term_gradient_kernel,

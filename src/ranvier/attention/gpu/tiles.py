@@ -73,6 +73,8 @@ def describe(q: Tensor) -> Queries:
     card, dtype, parts = gpu.card(q), q.dtype, 1
     if dtype == torch.float32 and card.vendor == "cuda" and card.capability >= 80 and not gpu.INTERPRETED:
         parts = 2 if gpu.dot_precision() == "tf32" else 3
+        if q.shape[3] > 128 and card.shared_memory < 2**17:  # the parts of the smallest tiles would not fit
+            parts = 1
     return Queries(q.shape, dtype, card, parts)
 
 
