@@ -30,6 +30,7 @@ LANES = 16
 #: Below about this many element-steps, waking other threads costs more than it saves.
 PARALLEL_WORK = 1 << 15
 
+_MOST_THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 _HUGE_PAGE = 1 << 21
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
 _variants: dict[tuple[Any, ...], "_Variant"] = {}
@@ -61,7 +62,7 @@ if hasattr(os, "register_at_fork"):
 
 def thread_count() -> int:
     """How many threads a parallel launch uses: torch's count, or one in a forked process."""
-    return 1 if _Pool.forked else min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    return 1 if _Pool.forked else min(torch.get_num_threads(), _MOST_THREADS)
 
 
 def variant_count() -> int:
@@ -250,7 +251,8 @@ def _compile(
     suffix = f"_{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
     real = values.DOUBLE if dtype == torch.float64 else values.FLOAT
     options: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract"} if contract else False}
-    jit = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
+    inlined: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    jit = numba.njit(**options, **inlined)
     scope = {
         "READ": bridge.stage(_reader(kinds), real, lanes),
         "KERNEL": _lower(kernel, real, lanes, constants, suffix, jit),
@@ -272,7 +274,7 @@ def _call(context: Any, entry: Any, worker: Any, workers: Any, block: Any) -> An
 
 def _spread(entry: int, workers: int, block: int) -> None:
     for worker in numba.prange(workers):
-        _call(entry, numba.int64(worker), workers, block)
+        _call(entry, numba.int64(worker), workers, block)  # type: ignore[call-arg]
 
 
 @cache

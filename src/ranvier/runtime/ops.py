@@ -41,7 +41,7 @@ def register(
         def call(*args: Any) -> Any:
             if torch.compiler.is_compiling() or _dispatch_modes() or _is_tracing() or not _all_plain(args):
                 return op(*args)
-            return launcher(*args)
+            return launcher(*args)  # type: ignore[call-arg]
 
         call.__doc__ = launcher.__doc__
         return call  # type: ignore[return-value]

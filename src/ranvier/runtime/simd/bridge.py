@@ -53,8 +53,8 @@ def _emitting(builder: Any, real: Any, lanes: int) -> Iterator[None]:
 
 
 def _wrap(kind: Any, raw: Any) -> Any:
-    if isinstance(kind, types.BaseTuple):
-        return tuple(_wrap(part, target.builder.extract_value(raw, index)) for index, part in enumerate(kind))
+    if isinstance(kind, types.Tuple | types.UniTuple | types.NamedTuple | types.NamedUniTuple):
+        return tuple(_wrap(part, target.builder.extract_value(raw, index)) for index, part in enumerate(kind.types))
     if isinstance(kind, PointerType):
         return Pointer(raw, kind.stored)
     return None if isinstance(kind, types.NoneType) else Value(raw)
