@@ -30,6 +30,30 @@ def exclusive() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def on_one_core(device: str) -> Iterator[None]:
+    """Keeps a GPU's host threads on one core (Linux only).
+
+    A backward pass hands over to autograd's thread and back. Waking an idle core for that can cost a virtual
+    machine several times the call itself, and by an amount that changes from run to run.
+    """
+    if device != "cuda" or not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+
+    def confine(cores: set[int]) -> None:
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores)
+
+    allowed = os.sched_getaffinity(0)
+    confine({max(allowed)})
+    try:
+        yield
+    finally:
+        confine(allowed)
+
+
 def wall_time(work: Work, device: str, repeats: int = 1) -> float:
     """The mean time of calls made in a row, from an idle device to an idle device."""
     synchronize = torch.get_device_module(device).synchronize
@@ -49,7 +73,7 @@ def median_time(work: Work, device: str, effort: float = 1.0) -> float:
         if first < SLOW_MS:
             from triton.testing import do_bench
 
-            return do_bench(work, warmup=2 * effort, rep=max(10, 5 * first) * effort, return_mode="median")
+            return do_bench(work, warmup=5 * effort, rep=max(15, 5 * first) * effort, return_mode="median")
     count = min(1000, max(2 if first < 1000 else 0, int((10 if device == "cuda" else 200) * effort / first)))
     return statistics.median([first, *(wall_time(work, device) for _ in range(count))])
 

@@ -142,7 +142,7 @@ def _time(setup: Setup, case: Case, inputs: Inputs, settings: Settings) -> Row:
     gpu: list[float | None] = [None, None]
     for index, work in enumerate(works):
         work()
-        with timing.exclusive():
+        with timing.exclusive(), timing.on_one_core(device):
             if passes.call.repeats:
                 eager[index] = timing.wall_time(work, device, passes.call.repeats) / passes.call.units
             else:

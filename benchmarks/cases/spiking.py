@@ -175,6 +175,7 @@ def _gpu_cases():
         yield problem.case(target=tuple(round(TRAINING_COST * time, 3) for time in target))
     for problem in (
         Lif("cuda", 31, 101, 10007),
+        Lif("cuda", 4001, 7, 293, torch.float16),
         Lif("cuda", 500, 64, 512, time_dim=1),
         Lif("cuda", 500, 64, 512, time_dim=2),
     ):

@@ -89,7 +89,7 @@ def test_large_odd_counts_of_neurons(backend, neurons):
 
 
 @pytest.mark.backends("cuda")
-@pytest.mark.parametrize("shape", [(1001, 2048), (70, 32768), (35, 1 << 19), (4, 1 << 20)])
+@pytest.mark.parametrize("shape", [(1001, 2048), (301, 2051), (70, 32768), (35, 1 << 19), (4, 1 << 20)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_tile_shape(backend, shape, dtype):
     assert_matches_reference(draw(backend, *shape, dtype=dtype), decay=0.9)

@@ -141,13 +141,13 @@ class Tiles(NamedTuple):
     stages: int
 
 
-def _tiles(space: Space) -> Tiles:
+def _tiles(space: Space, tensor_parameters: bool) -> Tiles:
     chunk = checkpoint_interval(space)
     if space.time_last:
         return Tiles(chunk, 1, 1 if chunk > 8 else 2, 3 if 4 < chunk < 32 else 1)
     wide = 2 if space.long_step or space.neurons % 4 else 4
     if space.steps <= chunk <= 8 and space.neurons >= MANY_NEURONS:
-        return Tiles(chunk, wide, 16 // chunk, 1)
+        return Tiles(chunk, 2 if tensor_parameters else wide, 16 // chunk, 1)
     # Few neurons cannot hide the memory's latency among themselves: spread them thin, and read further ahead.
     return Tiles(chunk, wide, 1, 2) if space.neurons >= 4 * MANY_NEURONS else Tiles(chunk, 1, 1, 4)
 
@@ -193,7 +193,7 @@ def _fixed_arguments(space: Space, geometry: tuple[Any, ...], itemsize: int, dty
     runs = [
         _aligned_run(space, layout_of(space, *own), time_last) for own in tensors if len(own[0]) == len(space.shape)
     ]
-    tiles = _tiles(space)
+    tiles = _tiles(space, any(geometry[2]))
     run = math.gcd(16 // itemsize, *runs)
     # An access wider than what a thread holds makes Triton exchange values between threads at every step,
     # except for a staged read by threads that hold one neuron each.
