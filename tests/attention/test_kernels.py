@@ -18,6 +18,8 @@ ATTENTION = {
     "runs, repeated rows": {"q_grid": (3, 5), "k_grid": (6, 4), "rows": 4, "mask": "bool", "biases": True},
     "runs, causal": {"q_grid": (12, 12), "k_grid": (10, 13), "is_causal": True, "heads": 1, "biases": True},
     "patches": {"q_grid": (3, 4), "k_grid": (16, 24), "per_head": True, "mask": "padding"},
+    "patches, aligned mask": {"q_grid": (2, 3), "k_grid": (20, 48), "prefix": 8, "heads": 1, "mask": "float"},
+    "runs, aligned mask": {"q_grid": (3, 5), "k_grid": (8, 14), "heads": 1, "mask": "bool"},
     "patches, ragged, class token": {"q_grid": (2, 3), "k_grid": (3, 70), "prefix": 1, "heads": 1, "mask": "bool"},
     "patches, 3 axes": {"q_grid": (2, 1, 3), "k_grid": (9, 2, 41), "heads": 1, "dropout_p": 0.1, "index": "ratio"},
     "long axis, memory": {"q_grid": (70,), "k_grid": (140,), "is_causal": True, "biases": True, "per_head": True},

@@ -44,6 +44,7 @@ class Form:
     bool_mask: bool
     padding_mask: bool
     float_mask: bool
+    in_eights: bool
     causal: bool
     dropout: bool
     held: int
@@ -159,6 +160,7 @@ def _form(problem: Problem, kernel: int, tiling: Tiling) -> Form:
     else:
         # ptxas 12.8 can lose a descriptor that a 16-wide product shares with a loop that is not pipelined.
         remainder = 16 if (walked - 1) % step < 16 and tiling.stages > 1 and not problem.bands else step
+    key_steps = (setting.prefix, setting.k_grid[-1]) if chosen.patches else (problem.keys,)
     return Form(
         head=replace(tiles.width(size), parts=parts),
         values=replace(tiles.width(problem.value_size), parts=parts),
@@ -179,6 +181,7 @@ def _form(problem: Problem, kernel: int, tiling: Tiling) -> Form:
         bool_mask=problem.mask_dtype == torch.bool,
         padding_mask=problem.padding_mask,
         float_mask=problem.mask_dtype not in (None, torch.bool),
+        in_eights=problem.mask_dtype is not None and not any(size % 8 for size in key_steps),
         causal=setting.causal,
         dropout=setting.dropout > 0,
         held=tiling.held,

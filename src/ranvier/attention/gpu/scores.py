@@ -91,7 +91,10 @@ def patch_keys(corner, sizes, grid, FORM: tl.constexpr):
     valid = tl.full((FORM.keys,), True, tl.int1)
     if FORM.ragged:
         valid = (y < grid[1] - corner[1]) & (x < grid[2] - corner[2])
-    return sizes[2] + (corner[0] * grid[1] + corner[1]) * grid[2] + corner[2], y * grid[2] + x, valid
+    prefix, width = sizes[2], grid[2]
+    if FORM.in_eights:  # this changes nothing, but lets Triton see that it can load a mask in vectors
+        prefix, width = prefix // 8 * 8, width // 8 * 8
+    return prefix + (corner[0] * grid[1] + corner[1]) * width + corner[2], y * width + x, valid
 
 
 @triton.jit
@@ -129,7 +132,8 @@ def restrict(scores, i, j, mask, scale, sizes, FORM: tl.constexpr):
     if FORM.padding_mask:
         scores = tl.where(tl.load(mask[0] + j * mask[2], j < sizes[1], other=0) != 0, scores, -math.inf)
     elif FORM.float_mask or FORM.bool_mask:
-        entries = tl.load(mask[0] + i * mask[1] + j * mask[2], (i < sizes[0]) & (j < sizes[1]), other=0)
+        keys = sizes[1] // 8 * 8 if FORM.in_eights else sizes[1]
+        entries = tl.load(mask[0] + i * mask[1] + j * mask[2], (i < sizes[0]) & (j < keys), other=0)
         if FORM.float_mask:
             scores = scores * scale + entries.to(scores.dtype)
         else:
