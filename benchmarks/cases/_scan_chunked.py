@@ -237,6 +237,7 @@ def _gpu_cases():
         replace(gla, heads=16, channels=64, keys=64),
         replace(gla, mildness=1),
         replace(gla, keyed=False),
+        replace(ssd, dtype=FP32),
     ):
         yield problem.case()
     yield _convolution("cuda", 8, 2048, 1792, BF16)

@@ -4,8 +4,9 @@ import torch.nn.functional as F
 from ranvier import scan
 from tests.contract.entry import Entry
 
-# Strides that are multiples of 16 at every size, as a real layer's are.
-HEADS, CHANNELS, KEYS = 2, 16, 16
+# Strides that are multiples of 16 at every size, as a real layer's are. With fewer channels, the workspace for 2^31
+# elements would not fit a card.
+HEADS, CHANNELS, KEYS = 2, 64, 16
 SIZES = {"size": (2, 11), "similar_sizes": ((3, 13), (1, 70)), "large_size": (5, 150), "products": True}
 
 

@@ -17,7 +17,8 @@ SHORTEST_PIECE = 8
 
 
 def _tile(size: int, most: int) -> int:
-    # Never 16: on Hopper, ptxas 12.8 can mix up the operands of a later product after one that sums over so few.
+    # On Hopper, ptxas 12.8 can mix up the operands of a product that follows one over just 16 terms. Only float64,
+    # which takes other instructions, has a `most` that small.
     return min(max(next_power_of_two(size), 32), most)
 
 
@@ -54,15 +55,12 @@ class Plan:
         self.real = torch.promote_types(dtype, torch.float32)
         half, on_nvidia = dtype.itemsize == 2, card.vendor == "cuda" and not gpu.INTERPRETED
         is_single, on_hopper = dtype == torch.float32, on_nvidia and card.capability == 90
-        # Several products on tensor cores keep float32's digits. Six need too many registers but for Hopper's own.
+        # Several products on tensor cores keep float32's digits. Only Hopper has the registers for six.
         by_warp = "tf32x3" if is_single and precision == "ieee" and on_nvidia and card.capability >= 80 else precision
         precision = "bf16x6" if on_hopper and by_warp == "tf32x3" else by_warp
         index = tl.int64 if far else tl.int32
-        # The smallest tiles are for float64, which Hopper multiplies with other instructions.
-        tile_d, tile_n = (
-            _tile(channels, 64 if half or (is_single and on_hopper) else 32),
-            _tile(keys, 128 // dtype.itemsize),
-        )
+        tile_d = _tile(channels, 64 if half or (is_single and on_hopper) else 32)
+        tile_n = _tile(keys, 128 // dtype.itemsize)
         tiles_d, tiles_n = ceil_div(channels, tile_d), ceil_div(keys, tile_n)
         stages = 1 if not half or card.vendor != "cuda" else 3 if card.shared_memory > 160_000 else 2
         place: dict[str, Any] = {"sequences": packed or batch, "length": length, "H": heads}
