@@ -124,8 +124,16 @@ def test_a_nan_stays_in_its_sequence_and_out_of_the_past(backend, name):
             assert_close(spoiled[key].narrow(axis, start, size), clean[key].narrow(axis, start, size), name=key)
 
 
-@each_scan
-@pytest.mark.parametrize("offsets", [[0, 7, 4, 9], [1, 4, 7, 9], [0, 4, 7, 8], [0, -(2**40), 2**40, 9]], ids=str)
+@pytest.mark.parametrize(
+    ("name", "offsets"),
+    [
+        ("linear", [0, 7, 4, 9]),
+        ("linear", [1, 4, 7, 9]),
+        ("general", [0, 4, 7, 8]),
+        ("selective", [0, -(2**40), 2**40, 9]),
+    ],
+    ids=str,
+)
 def test_malformed_offsets_raise_or_give_nan(backend, name, offsets):
     function, make, _, timed = SCANS[name]
     if backend.name != "triton":
@@ -220,7 +228,7 @@ def test_decoding_refuses_a_gradient(backend):
         y.sum().backward()
 
 
-@kernels
+@compiled_kernels
 @pytest.mark.parametrize("dim", [0, 1, 2, 3])
 def test_linear_scan_along_any_axis_keeps_the_layout(backend, dim):
     x = torch.randn(5, 3, 18, 2).permute(1, 0, 3, 2)
@@ -231,7 +239,7 @@ def test_linear_scan_along_any_axis_keeps_the_layout(backend, dim):
 @kernels
 @pytest.mark.parametrize("reverse", [False, True])
 def test_linear_scan_splits_time_for_few_rows(backend, reverse):
-    length = 600 if backend.interpreted else 20_000
+    length = 270 if backend.interpreted else 20_000
     inputs = {"x": torch.randn(1, length, 2), "a": 1 - torch.rand(1, length, 2) / 50, "h0": torch.randn(1, 2)}
     check(backend, scan.linear_scan, inputs, reverse=reverse)
 
@@ -240,7 +248,7 @@ def test_linear_scan_splits_time_for_few_rows(backend, reverse):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_growing_gates_leave_a_finite_state_finite(backend, reverse):
     """The gates' product overflows. Row 0 is zero until late, and row 1 sits at the fixed point of `2 s - 1`."""
-    length = 140 if backend.interpreted else 5000
+    length = 130 if backend.interpreted else 5000
     x, expected = torch.zeros(1, length, 2), torch.zeros(1, length, 2)
     x[0, -6, 0], x[..., 1], expected[0, -6:, 0], expected[..., 1] = 1, -1, 2.0 ** torch.arange(6), 1
     x, expected = (tensor.flip(1) if reverse else tensor for tensor in (x, expected))

@@ -39,20 +39,21 @@ def general_inputs(batch, length):
     }
 
 
-def selective_inputs(batch, length, states=None):
+def selective_inputs(batch, length, states=None, channels=16):
     return {
-        **{name: torch.randn(batch, length, 16).mT for name in ("u", "delta", "z")},
-        "A": -torch.rand(16, 2) - 0.1,
+        **{name: torch.randn(batch, length, channels).mT for name in ("u", "delta", "z")},
+        "A": -torch.rand(channels, 2) - 0.1,
         **{name: torch.randn(batch, length, 2).mT for name in "BC"},
-        "D": torch.randn(16),
-        "delta_bias": torch.randn(16) - 2,
-        "initial_state": torch.randn(batch if states is None else states, 16, 2),
+        "D": torch.randn(channels),
+        "delta_bias": torch.randn(channels) - 2,
+        "initial_state": torch.randn(batch if states is None else states, channels, 2),
     }
 
 
 def selective_packed_inputs(sequences, length):
     cu_seqlens, steps = cut(sequences, length)
-    return selective_inputs(1, steps, len(cu_seqlens) - 1) | {"cu_seqlens": cu_seqlens}
+    inputs = selective_inputs(1, steps, len(cu_seqlens) - 1, channels=3)
+    return {name: tensor.contiguous() for name, tensor in inputs.items()} | {"cu_seqlens": cu_seqlens}
 
 
 def selective(**inputs):
@@ -93,6 +94,7 @@ ENTRIES = [
         call=scan.linear_scan,
         inputs=linear_inputs,
         activations=["x", "a"],
+        size=(2, 7),
         huge_size=(4, 2048),
         compile_sizes=[(1, 1500)],
         inductor=True,
@@ -110,14 +112,16 @@ ENTRIES = [
         call=lambda **inputs: scan.linear_scan(**inputs, log_decay=True, reverse=True),
         inputs=complex_packed_inputs,
         activations=["x"],
+        size=(2, 5),
         large_size=(9, 150),
         thorough=False,
-        refused=[*BAD_OFFSETS, ("h0", lambda inputs: {"h0": inputs["h0"][1:]})],
+        refused=[*BAD_OFFSETS, ("h0", lambda inputs: {"h0": inputs["h0"][:, 1:]})],
     ),
     Entry(
         name="scan.causal_scan",
         call=scan.causal_scan,
         inputs=general_inputs,
+        size=(2, 9),
         activations=["x", "A", "B"],
         huge_size=(4, 2048),
         thorough=False,
@@ -135,7 +139,9 @@ ENTRIES = [
         inputs=selective_inputs,
         activations=["u", "delta", "B", "C", "z"],
         size=(2, 11),
+        similar_sizes=[(3, 13), (4, 15)],  # time-last rows that start on 16 elements have a kernel with wide loads
         large_size=(3, 1100),
+        thorough=False,
         huge_size=(4, 2048),
         refused=[
             ("delta", lambda inputs: {"delta": inputs["delta"][:1]}),
@@ -153,7 +159,9 @@ ENTRIES = [
         inputs=selective_packed_inputs,
         activations=["u", "delta", "B", "C", "z"],
         size=(2, 11),
+        similar_sizes=[(2, 13), (3, 9)],
         large_size=(5, 400),
+        compile_sizes=[(1, 300)],
         thorough=False,
         refused=BAD_OFFSETS,
     ),

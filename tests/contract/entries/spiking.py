@@ -169,9 +169,6 @@ ENTRIES = [
         activations=["x"],
         thorough=False,
         refused=[("decay", lambda inputs: {"decay": inputs["x"]}), ("v0", lambda inputs: {"v0": inputs["v0"][:2]})],
-        exempt={
-            "new_sizes_do_not_recompile:cuda": "short linear scans have a tile for each power of two of rows to 512"
-        },
     ),
     Entry(
         name="spiking.psn",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ranvier.runtime import gpu
-from ranvier.runtime.strides import ceil_div, merge_axes, next_power_of_two
+from ranvier.runtime.strides import ceil_div, merge_axes
 from ranvier.scan import packing
 from ranvier.scan.linear.gpu import kernels
 from ranvier.scan.linear.problem import Options, Tensors, describe, geometry, sums_over_time
@@ -31,7 +31,7 @@ def _tiles(rows: int, length: int, time_last: bool, itemsize: int, card: gpu.Car
         parts = 8 if length <= 32 * vector else 128
         return Tiles(128 // parts, parts, max(vector, 2), 4, 1, 4)
     if length <= 32 or rows >= 512 * vector * card.processors:
-        return Tiles(min(128 * vector, max(32, next_power_of_two(rows))), 1, 4, 4, 1, 0)
+        return Tiles(128 * vector, 1, 4, 4, 1, 0)
     return Tiles(32, 4, 8, 1, 4, 4) if rows < 8 * card.processors else Tiles(32, 8, 8, 2, 3, 3)
 
 

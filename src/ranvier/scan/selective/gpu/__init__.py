@@ -15,17 +15,8 @@ from ranvier.scan.selective.problem import LONG_SPAN, Gradients, Problem
 
 # The warps of a program that has time in parallel. Three such programs fit an SM at 168 registers a thread.
 _WARPS = 4
-TUNE: dict[str, Any] = {
-    "early": False,
-    "mode": 2,
-    "warm": (0, 3),
-    "regs": 168,
-    "warps": 4,
-    "serial": None,
-    "sregs": 255,
-    "programs": 8,
-    "hint": True,
-}
+_REGISTERS = 168
+TUNE: dict[str, Any] = {}
 
 
 @cache
@@ -65,7 +56,6 @@ def _shared(problem: Problem, strides: list[Any], span: int) -> dict[str, Any]:
             "INDEX": tl.int32 if reach < 2**31 else tl.int64,
         },
         "SOFTPLUS": _lowered(numbers.softplus, problem.dtype, coarse) if problem.softplus else None,
-        "EARLY": TUNE["early"],
     }
 
 
@@ -89,19 +79,19 @@ def _stage(problem: Problem, span: int, width: int | None, cleared: Tensor | Non
     return staged
 
 
-def _parallel(problem: Problem, staged: Tensor, span: int, backward: bool) -> tuple[int, dict[str, Any]]:
-    """The blocks of a group, and the constants of a scan that has time in parallel."""
-    u, warps = problem.u, TUNE["warps"]
-    hints = gpu.card(u).vendor == "cuda" and not gpu.INTERPRETED
-    options = {
-        **{"CHANNELS": warps, "STEPS": span // 32, "RUN": min(span // 32, 16 // staged.element_size())},
-        "SECTOR": 32 // u.element_size() if hints and u.stride(2) == 1 and TUNE["hint"] else None,
-        "WARM": TUNE["warm"][backward] if hints else 0,
-        **{"num_warps": warps, "num_stages": 1},
+def _takes_hints(u: Tensor) -> bool:
+    return gpu.card(u).vendor == "cuda" and not gpu.INTERPRETED
+
+
+def _parallel(problem: Problem, staged: Tensor, span: int) -> dict[str, Any]:
+    """The constants of a scan that has time in parallel."""
+    u, hints = problem.u, _takes_hints(problem.u)
+    return {
+        **{"CHANNELS": _WARPS, "STEPS": span // 32, "RUN": min(span // 32, 16 // staged.element_size())},
+        "SECTOR": 32 // u.element_size() if hints and u.stride(2) == 1 else None,
+        **{"num_warps": _WARPS, "num_stages": 1},
+        **({"maxnreg": _REGISTERS} if hints and problem.dtype == torch.float32 else {}),
     }
-    if hints and problem.dtype == torch.float32:
-        options["maxnreg"] = TUNE["regs"]
-    return ceil_div(u.shape[1] // problem.B.shape[1], warps), options
 
 
 def forward(problem: Problem, h0: Tensor | None, y: Tensor, final: Tensor, checkpoints: Tensor | None) -> None:
@@ -113,29 +103,21 @@ def forward(problem: Problem, h0: Tensor | None, y: Tensor, final: Tensor, check
     block = 32 * run // width
     blocks = groups * ceil_div(channels // groups, block)
     busy = problem.offsets is None and 2 * batch * blocks >= 5 * processors
+    long_rows = u.stride(2) == 1 and problem.span == LONG_SPAN and problem.dtype == torch.float32
     # Time in series needs fewer instructions, but also many channels, and aligned rows if time is last.
-    if (
-        (
-            u.stride(2) == 1
-            and problem.span == LONG_SPAN
-            and problem.dtype == torch.float32
-            and not (busy and _unit(problem) > 1)
-        )
-        if TUNE["serial"] is None
-        else not TUNE["serial"]
-    ):
+    if long_rows and not (busy and _unit(problem) > 1 and TUNE.get("serial", True)):
         staged = _stage(problem, 2 * LONG_SPAN, None)
-        blocks, options = _parallel(problem, staged, 2 * LONG_SPAN, False)
+        blocks = ceil_div(channels // groups, _WARPS)
         gpu.launch(
             parallel.forward_kernel,
             (problem.sequences * groups * blocks,),
             *(u, delta, z, y, A, staged, D, bias, h0, final, checkpoints, problem.offsets, *strides),
             **_shared(problem, strides[:4], 2 * LONG_SPAN),
-            **options,
+            **_parallel(problem, staged, 2 * LONG_SPAN),
         )
         return
 
-    stretches = 1 if busy else TUNE["programs"] * processors // max(batch * blocks, 1)
+    stretches = 1 if busy else 8 * processors // max(batch * blocks, 1)
     spans = ceil_div(length + 1, problem.span) if stretches < 3 else max(ceil_div(length, stretches * problem.span), 2)
     slots = max(_slots(problem, spans * problem.span), problem.sequences)
     summaries = final.new_empty(slots * channels * (states + 1)) if slots > problem.sequences else None
@@ -146,11 +128,12 @@ def forward(problem: Problem, h0: Tensor | None, y: Tensor, final: Tensor, check
             (slots * blocks,),
             *(u, delta, z, output, A, staged, D, bias, h0, final, kept, summaries, problem.offsets, *strides),
             spans=spans,
+            all_spans=problem.slots,
             **shared,
             **{"SPAN": problem.span, "CHANNELS": block, "WIDTH": width, "RUN": run},
             STEPS=16 if u.stride(2) == 1 and u.element_size() == 2 else 8,
             num_warps=1,
-            maxnreg=TUNE["sregs"],
+            **({"maxnreg": 255} if _takes_hints(u) else {}),
         )
 
 
@@ -160,10 +143,10 @@ def backward(problem: Problem, checkpoints: Tensor, dy: Tensor, dfinal: Tensor |
     rows = problem.slots * groups * states
     # Every block of channels adds to dB and dC. A copy for each makes the sums repeatable, at a cost in memory.
     shared = not torch.are_deterministic_algorithms_enabled()
-    copies = 1 if shared else ceil_div(u.shape[1] // groups, TUNE["warps"])
+    blocks, time_last = ceil_div(u.shape[1] // groups, _WARPS), u.stride(2) == 1
+    copies = 1 if shared else blocks
     sums = None if grads.B is None and grads.C is None else checkpoints.new_empty(copies * rows * 2 * span)
     staged = _stage(problem, span, None, sums if shared else None)
-    blocks, options = _parallel(problem, staged, span, True)
     strides = _strides(u, delta, z, dy, grads.u, grads.delta, grads.z, A, D, bias, dfinal)
     gpu.launch(
         parallel.backward_kernel,
@@ -173,9 +156,12 @@ def backward(problem: Problem, checkpoints: Tensor, dy: Tensor, dfinal: Tensor |
         copy_stride=0 if shared else 2 * rows,
         SLOPE=_lowered(numbers.softplus_slope, problem.dtype, False) if problem.softplus else None,
         SHARED=shared,
-        MODE=TUNE["mode"],
+        TIME_LAST=time_last,
+        MASKED=TUNE.get("masked", False),
+        REREAD=TUNE.get("reread", time_last),
+        WARM=TUNE.get("warm", 3 if time_last and _takes_hints(u) else 0),
         **_shared(problem, strides[:7], span),
-        **options,
+        **_parallel(problem, staged, span),
     )
     if sums is not None:
         gpu.launch(

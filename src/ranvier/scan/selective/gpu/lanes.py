@@ -20,13 +20,17 @@ def spread(tile, pointer):
 
 
 @triton.jit
-def spread_together(tiles, pointer, DTYPE: tl.constexpr):
-    """`spread` and widen four tiles. Their loads overlap only so: Triton puts an exchange right after its load."""
+def spread_all(tiles, pointer, DTYPE: tl.constexpr, TIME_LAST: tl.constexpr):
+    """`spread` and widen four tiles. Unless time is last they pass through shared memory, and then go as one stack:
+    Triton puts an exchange right after its load, which would keep the loads from overlapping."""
     alike: tl.constexpr = tiles[0].dtype == tiles[1].dtype and tiles[2].dtype == tiles[3].dtype
-    common = ()
+    results = ()
     for i in tl.static_range(4):
-        common += (tiles[i] if alike and tiles[0].dtype == tiles[2].dtype else tiles[i].to(DTYPE),)
-    return unstack(spread(stack(common), pointer).to(DTYPE))
+        if TIME_LAST:
+            results += (spread(tiles[i], pointer).to(DTYPE),)
+        else:
+            results += (tiles[i] if alike and tiles[0].dtype == tiles[2].dtype else tiles[i].to(DTYPE),)
+    return results if TIME_LAST else unstack(spread(stack(results), pointer).to(DTYPE))
 
 
 @triton.jit
@@ -97,37 +101,35 @@ def look_up(table, n):
 
 
 @triton.jit
-def entered(table, n, block, lane, ADD: tl.constexpr = False):
-    """`table` with `block`, which is alike in all lanes, as state `n` or added to it."""
+def entered(table, n, block, lane):
+    """`table` with `block`, which is alike in all lanes, as state `n`."""
     blocks = ()
     for i in tl.static_range(len(table)):
-        blocks += (tl.where(32 * i + lane == n, table[i] + block if ADD else block, table[i]),)
+        blocks += (tl.where(32 * i + lane == n, block, table[i]),)
     return blocks
 
 
-# In a scan over the lanes, each maps a state s to `gain * s + total`. A warp's exchanges stay in the order written,
-# so scans that should overlap take their levels in turn.
 @triton.jit
-def earlier_lane(lane, distance, REVERSE: tl.constexpr):
-    return tl.minimum(lane + distance, 31) if REVERSE else tl.maximum(lane - distance, 0)
+def _earlier(block, lane, DISTANCE: tl.constexpr, REVERSE: tl.constexpr):
+    return tl.gather(block, tl.minimum(lane + DISTANCE, 31) if REVERSE else tl.maximum(lane - DISTANCE, 0), 1)
 
 
 @triton.jit
-def begin_scan(gain, total, carry, lane, REVERSE: tl.constexpr):
-    """With no gain in the first lane, lanes that are done have none either, and so need no mask."""
-    first = lane == (31 if REVERSE else 0)
-    return tl.where(first, 0.0, gain), tl.where(first, gain * carry + total, total)
-
-
-@triton.jit
-def scan_level(scan, source):
-    """One of five, at distances of 1, 2, 4, 8 and 16 lanes."""
-    gain, total = scan
-    return gain * tl.gather(gain, source, 1), gain * tl.gather(total, source, 1) + total
-
-
-@triton.jit
-def end_scan(scan, carry, lane, REVERSE: tl.constexpr):
-    """The state that enters each lane, and the one that leaves the last."""
-    entering = tl.where(lane == (31 if REVERSE else 0), carry, tl.gather(scan[1], earlier_lane(lane, 1, REVERSE), 1))
-    return entering, from_lane(scan[1], 0 if REVERSE else 31)
+def scan(gain, total, carry, lane, REVERSE: tl.constexpr, MASKED: tl.constexpr):
+    """Each lane maps a state s to `gain * s + total`. From `carry`: the states that enter and leave each."""
+    if MASKED:
+        before = 31 - lane if REVERSE else lane
+        total = tl.where(before == 0, gain * carry + total, total)
+        for level in tl.static_range(5):
+            source = (lane + (1 << level) if REVERSE else lane - (1 << level)) & 31
+            total = tl.where(before >= 1 << level, gain * tl.gather(total, source, 1) + total, total)
+            gain *= tl.gather(gain, source, 1)
+        return tl.where(before == 0, carry, tl.gather(total, (lane + 1 if REVERSE else lane - 1) & 31, 1)), total
+    else:
+        first = lane == 31 * REVERSE
+        # With no gain in the first lane, lanes that are done have none either, and so need no mask.
+        gain, total = tl.where(first, 0.0, gain), tl.where(first, gain * carry + total, total)
+        for level in tl.static_range(5):
+            total = gain * _earlier(total, lane, 1 << level, REVERSE) + total
+            gain *= _earlier(gain, lane, 1 << level, REVERSE)
+        return tl.where(first, carry, _earlier(total, lane, 1, REVERSE)), total

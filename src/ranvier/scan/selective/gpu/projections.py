@@ -1,7 +1,7 @@
 """Moves B and C to the order in which the scans read them, and their gradients back.
 
 For time in parallel they are (piece, group, state, B or C, time). Within a piece, time is cut into `STEPS / RUN` rows,
-in which each lane has `RUN` neighbouring steps: one 16-byte load. For time in series they are (piece, group, time,
+in which each lane has `RUN` neighbouring steps: one 16-byte load. For time in series they are (group, piece, time,
 B or C, state), with `WIDTH` states. Steps past a sequence's end are zero.
 """
 
@@ -40,7 +40,8 @@ def stage_kernel(
     if WIDTH is None:
         place = row * 2 * SPAN + step % STEPS // RUN * (32 * RUN) + step // STEPS * RUN + step % RUN
     else:
-        place = (row - n) * 2 * SPAN + step * (2 * WIDTH) + n
+        slots = tl.num_programs(0) // (groups * WIDTH)
+        place = ((group * slots + row // (groups * WIDTH)) * SPAN + step) * (2 * WIDTH) + n
     b = tl.load(B + batch * b_batch + group * b_group + n * b_state + t * b_time, inside, 0.0)
     c = tl.load(C + batch * c_batch + group * c_group + n * c_state + t * c_time, inside, 0.0)
     tl.store(staged + place, b)

@@ -26,16 +26,15 @@ def _by_channel(tile, pointer):
     return tl.reshape(pin(tile[:, None, :], pointer, 1), tile.shape)
 
 
-@triton.jit(do_not_specialize=["sequences", "units", "spans"])
+@triton.jit(do_not_specialize=["sequences", "units", "spans", "all_spans"])
 def serial_kernel(
     u, delta, z, y, A, staged, D, bias, h0, final, checkpoints, summaries, offsets,
     u_strides, delta_strides, z_strides, y_strides, A_strides, D_strides, bias_strides, h0_strides,
-    sequences, units, spans, channels, groups,
+    sequences, units, spans, all_spans, channels, groups,
     SOFTPLUS: tl.constexpr, REVERSE: tl.constexpr, STATES: tl.constexpr, UNIT: tl.constexpr, INDEX: tl.constexpr,
     SPAN: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
-    """With no `y`, this is the first launch. A stretch is `spans` spans between checkpoints."""
+    """With no `y`, this is the first launch. A stretch is `spans` spans between checkpoints, out of `all_spans`."""
     DTYPE: tl.constexpr = final.dtype.element_ty
     length, stretch = units * UNIT, spans.to(tl.int64) * SPAN
     slot, group, _, first_channel, count = locate(channels, groups, CHANNELS)
@@ -68,14 +67,14 @@ def serial_kernel(
                 state = tl.exp2(rate * elapsed) * state + tl.load(summary + own, held, 0.0)
     state, rate = pin(state[:, :, None], u, RUN), pin(rate[:, :, None], u, RUN)
     total = tl.zeros((CHANNELS, STEPS), DTYPE)
+    own_steps = staged + (group.to(tl.int64) * all_spans + first_span) * (SPAN * 2 * WIDTH)
+    within = tl.arange(0, WIDTH)[None, :, None] + tl.arange(0, STEPS)[None, None, :] * (2 * WIDTH)
 
     for done in tl.range(0, tiles, num_stages=3):
         first = lowest + tl.cast(tiles - 1 - done if REVERSE else done, tl.int64) * STEPS
         left = STEPS if UNIT >= STEPS else stop - start - first
         tile = region(batch, first_channel, count, start + first, left, CHANNELS, STEPS, INDEX)
-        span = first_span + first // SPAN
-        source = staged + ((span * groups + group) * SPAN + first % SPAN) * (2 * WIDTH)
-        source += tl.arange(0, WIDTH)[None, :, None] + tl.arange(0, STEPS)[None, None, :] * (2 * WIDTH)
+        source = own_steps + first * (2 * WIDTH) + within
         x = _by_channel(read(u, u_strides, tile), u).to(DTYPE)
         sizes = _by_channel(read(delta, delta_strides, tile), u).to(DTYPE) + shift
         if y is not None and z is not None:
@@ -86,12 +85,9 @@ def serial_kernel(
             sizes = tl.where(tile[5], sizes, 0.0)
         total += sizes
         dt, drive = _steps(sizes[:, None], u, state, RUN, REVERSE), _steps((sizes * x)[:, None], u, state, RUN, REVERSE)
-        entering, outputs, gates = state, (), ()
-        if EARLY:
-            for k in tl.static_range(STEPS):
-                gates += (tl.exp2(rate * dt[k]),)
+        entering, outputs = state, ()
         for k in tl.static_range(STEPS):
-            state = (gates[k] if EARLY else tl.exp2(rate * dt[k])) * state + b[k] * drive[k]
+            state = tl.exp2(rate * dt[k]) * state + b[k] * drive[k]
             outputs += (tl.sum(c[k] * state, 1),)
         if y is not None:
             result = _by_channel(tl.reshape(stack(flipped(outputs, REVERSE)), (CHANNELS, STEPS)), u)
@@ -100,7 +96,8 @@ def serial_kernel(
             write(y, y_strides, tile, result if z is None else result * silu(gate))
         if checkpoints is not None:
             if (((first + STEPS) % SPAN == 0) | (done == 0)) if REVERSE else first % SPAN == 0:
-                tl.store(checkpoints + span * channels * STATES + own, tl.reshape(entering, own.shape), held)
+                kept = checkpoints + (first_span + first // SPAN) * channels * STATES
+                tl.store(kept + own, tl.reshape(entering, own.shape), held)
     if y is None:
         summary = summaries + slot * channels * (STATES + 1)
         tl.store(summary + own, tl.reshape(state, own.shape), held)
