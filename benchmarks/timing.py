@@ -112,6 +112,7 @@ _capture_stream = functools.cache(torch.cuda.Stream)
 def peak_memory(work: Work, device: str) -> int | None:
     """The most bytes held during warm work beyond those held before it; on a CPU, resident bytes (Linux only)."""
     if device == "cuda":
+        time.sleep(0.005)  # autograd's thread lets go of the last pass's tensors a moment after it returns
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()
