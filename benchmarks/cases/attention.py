@@ -118,6 +118,9 @@ class Attention:
         ]
         return lambda q, tables: _axis_terms(q[:, :, self.prefix :], tables, indices, self.q_grid)
 
+    def _where(self):
+        return torch.unravel_index(torch.arange(math.prod(self.k_grid), device=self.device), self.k_grid)
+
     def _visible(self):
         queries, keys = self.tokens
         return torch.ones(queries, keys, dtype=torch.bool, device=self.device).tril(keys - queries)
@@ -137,8 +140,7 @@ class Attention:
     def folded(self, **inputs):
         """Plain SDPA on wider heads: the queries carry their terms, and the keys their one-hot coordinates."""
         terms, scale, extra = self._terms(), self.size**-0.5, -(self.size + sum(self.k_grid)) % 8
-        where = torch.unravel_index(torch.arange(math.prod(self.k_grid), device=self.device), self.k_grid)
-        codes = torch.cat([F.one_hot(r, count) for r, count in zip(where, self.k_grid, strict=True)], 1)
+        codes = torch.cat([F.one_hot(r, count) for r, count in zip(self._where(), self.k_grid, strict=True)], 1)
         codes = F.pad(codes, (0, extra, self.prefix, 0)).to(self.dtype)
         cudnn = self.device == "cuda" and self.dtype != FP32 and self.size + codes.shape[1] <= 256
         backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -162,14 +164,16 @@ class Attention:
                 lambda b, h, i, j: j <= i + keys - queries, None, None, queries, keys, self.device
             )
 
+        # A class token reads a column of zeros that follows each axis's terms.
+        columns = [F.pad(r, (prefix, 0), value=count) for r, count in zip(self._where(), self.k_grid, strict=True)]
+
         def run(q, k, v, tables, q_grid):
-            parts = [F.pad(term, (0, 0, prefix, 0)) if prefix else term for term in terms(q, tables)]
+            parts = [F.pad(term, (0, 1, prefix, 0)) if prefix else term for term in terms(q, tables)]
 
             def add_terms(score, b, h, i, j):
-                token = (j - prefix).clamp(min=0) if prefix else j
-                pairs = zip(parts, steps, self.k_grid, strict=True)
-                total = sum(part[b, h, i, token // step % count] for part, step, count in pairs)
-                return score + (torch.where(j >= prefix, total, 0.0) if prefix else total)
+                for part, column, step, count in zip(parts, columns, steps, self.k_grid, strict=True):
+                    score = score + part[b, h, i, column[j] if prefix else j // step % count]
+                return score
 
             return flex_attention(q, k, v, add_terms, blocks)
 
