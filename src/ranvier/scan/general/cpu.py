@@ -35,11 +35,11 @@ def _locate(task, offsets, sizes):
 
 @staged
 def _seek(job, given, row):
-    """A tensor's view of this task's head: (pointers, offset, time stride, channel stride, lanes)."""
+    """A tensor's view of this task's head: (pointers, offset, time and channel strides, lanes, if it streams)."""
     if given is None:
         return None
-    tensor, (row_stride, time_stride, head_stride, channel_stride, _, per_group), lanes = given[:3]
-    return tensor, row * row_stride + job.head // per_group * head_stride, time_stride, channel_stride, lanes
+    tensor, (row_stride, time_stride, head_stride, channel_stride, _, per_group), lanes, streams = given[:4]
+    return tensor, row * row_stride + job.head // per_group * head_stride, time_stride, channel_stride, lanes, streams
 
 
 @staged
@@ -51,6 +51,14 @@ def _at(view, t, d, n):
 @staged
 def _read(job, view, t, d, n):
     return constant(0.0) if view is None else load_number(view[0], _at(view, t, d, n), job.states - n, view[4])
+
+
+@staged
+def _prefetch(views, t, d, n):
+    """Hardware prefetchers lose the short runs in which a task reads tensors that have every axis."""
+    for view in views:
+        if view is not None and view[5] is not None:
+            xp.prefetch(view[0][0] + _at(view, t, d, n) * len(view[0]))
 
 
 @staged
@@ -84,7 +92,7 @@ def _result(job, given):
     """Where to `_emit`. `given` ends with whether to add to what is there, and with how its rows and blocks lie."""
     if given is None:
         return None
-    adds, (by_sequence, block_stride) = given[3:]
+    adds, (by_sequence, block_stride) = given[4:]
     tensor, offset, *rest = _seek(job, given, xp.where(by_sequence, job.sequence, job.batch))
     view = (tensor, offset + job.block * block_stride, *rest)
     summed = isinstance(view[4], tuple)
@@ -134,6 +142,7 @@ def _forward_kernel(task, operands, results, states, offsets, sizes, reverse, sc
         for k in in_order(steps, reverse):
             for d in control.loop(job.lowest, job.highest):
                 for n, index in _vectors(job, d):
+                    _prefetch(views, first + k + xp.where(reverse, -1, 1), d, n)
                     state = _step(job, views, first + k, d, n, get(scratch, index))[1]
                     put(scratch, index, state)
                     _emit(job, y, first + k, d, n, multiply(_read(job, views[3], first + k, d, n), state))
@@ -146,6 +155,7 @@ def _backward_kernel(task, operands, results, states, offsets, sizes, reverse, s
     job, (dfinal, dh0, checkpoints) = _locate(task, offsets, sizes), states
     views, results = [_seek(job, given, job.batch) for given in operands], [_result(job, given) for given in results]
     carried, history = scratch, scratch + job.size * PARTS * xp.LANES
+    back = xp.where(reverse, 1, -1)
     _load_block(job, carried, dfinal, job.sequence)
     for piece, first, steps in pieces(job.start, job.stop, job.span, ~reverse):
         _load_block(job, history, checkpoints, job.first_slot + piece)
@@ -160,6 +170,8 @@ def _backward_kernel(task, operands, results, states, offsets, sizes, reverse, s
             for d in control.loop(job.lowest, job.highest):
                 for n, index in _vectors(job, d):
                     x, A, b, c, dt, dy = (_read(job, view, t, d, n) for view in views)
+                    _prefetch(views, t + back * job.span, d, n)
+                    _prefetch([result.view for result in results if result is not None], t + back, d, n)
                     before = get(history, done * job.size + index)
                     gate, after = _step(job, views, t, d, n, before)
                     dstate = add(get(carried, index), multiply(conjugate(c), dy))
@@ -180,18 +192,30 @@ def _given(tensor: Tensor | None, heads: int) -> Any:
     if tensor is None:
         return None
     strides = layout(tensor, heads)
-    return numbers_cpu.argument(tensor), strides, numbers_cpu.lanes_of(strides[4])
+    return (
+        numbers_cpu.argument(tensor),
+        strides,
+        numbers_cpu.lanes_of(strides[4]),
+        all((strides[1], *strides[3:5])) or None,
+    )
 
 
 def _sums(tensor: Tensor | None, operand: Tensor, problem: Problem) -> Any:
     if tensor is None:
         return None
-    pointers, strides, lanes = _given(tensor, problem.shape[2])
+    pointers, strides, lanes, streams = _given(tensor, problem.shape[2])
     constant_in_time, by_block = operand.shape[1] != problem.shape[1], operand.shape[3] != problem.shape[3]
     if constant_in_time or by_block:
         tensor.zero_()
     own = (*strides[:3], 0 if by_block else strides[3], *strides[4:])
-    return pointers, own, lanes, (constant_in_time or by_block) or None, (constant_in_time, strides[3] * by_block)
+    return (
+        pointers,
+        own,
+        lanes,
+        streams,
+        (constant_in_time or by_block) or None,
+        (constant_in_time, strides[3] * by_block),
+    )
 
 
 def _launch(kernel: Any, problem: Problem, inputs: Any, results: Any, states: Any, offsets: Any, blocks: int) -> None:

@@ -156,7 +156,10 @@ class CausalScan(torch.autograd.Function):
     def forward(ctx: Any, options: Any, keep: bool, cu_seqlens: Tensor | None, *inputs: Any) -> tuple[Tensor, Tensor]:
         """`inputs` are `Operands`, then h0."""
         operands, h0 = inputs[:5], inputs[5]
-        results = causal_scan_forward(operands, h0, cu_seqlens, *(*options[:5], keep, options[5]))
+        states, log_decay, reverse, y_dtype, dtype, backend = options
+        results = causal_scan_forward(
+            operands, h0, cu_seqlens, states, log_decay, reverse, y_dtype, dtype, keep, backend
+        )
         if keep:
             ctx.save_for_backward(cu_seqlens, results[2], *operands)
             ctx.options, ctx.real_h0 = options, h0 is not None and not h0.is_complex()

@@ -16,7 +16,6 @@ from ranvier.scan.selective.problem import LONG_SPAN, Gradients, Problem
 # The warps of a program that has time in parallel. Three such programs fit an SM at 168 registers a thread.
 _WARPS = 4
 _REGISTERS = 168
-TUNE: dict[str, Any] = {}
 
 
 @cache
@@ -65,7 +64,7 @@ def _stage(problem: Problem, span: int, width: int | None, cleared: Tensor | Non
     _, groups, states, length = B.shape
     dtype = B.dtype if B.dtype == C.dtype and width is None else problem.dtype
     rows = _slots(problem, span) * groups * (width or states)
-    staged = B.new_empty((rows + projections.SPARE_ROWS) * 2 * span, dtype=dtype)
+    staged = B.new_empty((rows + 1) * 2 * span, dtype=dtype)  # a scan reads one row ahead
     gpu.launch(
         projections.stage_kernel,
         (rows,),
@@ -105,7 +104,7 @@ def forward(problem: Problem, h0: Tensor | None, y: Tensor, final: Tensor, check
     busy = problem.offsets is None and 2 * batch * blocks >= 5 * processors
     long_rows = u.stride(2) == 1 and problem.span == LONG_SPAN and problem.dtype == torch.float32
     # Time in series needs fewer instructions, but also many channels, and aligned rows if time is last.
-    if long_rows and not (busy and _unit(problem) > 1 and TUNE.get("serial", True)):
+    if long_rows and not (busy and _unit(problem) > 1):
         staged = _stage(problem, 2 * LONG_SPAN, None)
         blocks = ceil_div(channels // groups, _WARPS)
         gpu.launch(
@@ -157,9 +156,6 @@ def backward(problem: Problem, checkpoints: Tensor, dy: Tensor, dfinal: Tensor |
         SLOPE=_lowered(numbers.softplus_slope, problem.dtype, False) if problem.softplus else None,
         SHARED=shared,
         TIME_LAST=time_last,
-        MASKED=TUNE.get("masked", False),
-        REREAD=TUNE.get("reread", time_last),
-        WARM=TUNE.get("warm", 3 if time_last and _takes_hints(u) else 0),
         **_shared(problem, strides[:7], span),
         **_parallel(problem, staged, span),
     )

@@ -115,21 +115,12 @@ def _earlier(block, lane, DISTANCE: tl.constexpr, REVERSE: tl.constexpr):
 
 
 @triton.jit
-def scan(gain, total, carry, lane, REVERSE: tl.constexpr, MASKED: tl.constexpr):
+def scan(gain, total, carry, lane, REVERSE: tl.constexpr):
     """Each lane maps a state s to `gain * s + total`. From `carry`: the states that enter and leave each."""
-    if MASKED:
-        before = 31 - lane if REVERSE else lane
-        total = tl.where(before == 0, gain * carry + total, total)
-        for level in tl.static_range(5):
-            source = (lane + (1 << level) if REVERSE else lane - (1 << level)) & 31
-            total = tl.where(before >= 1 << level, gain * tl.gather(total, source, 1) + total, total)
-            gain *= tl.gather(gain, source, 1)
-        return tl.where(before == 0, carry, tl.gather(total, (lane + 1 if REVERSE else lane - 1) & 31, 1)), total
-    else:
-        first = lane == 31 * REVERSE
-        # With no gain in the first lane, lanes that are done have none either, and so need no mask.
-        gain, total = tl.where(first, 0.0, gain), tl.where(first, gain * carry + total, total)
-        for level in tl.static_range(5):
-            total = gain * _earlier(total, lane, 1 << level, REVERSE) + total
-            gain *= _earlier(gain, lane, 1 << level, REVERSE)
-        return tl.where(first, carry, _earlier(total, lane, 1, REVERSE)), total
+    first = lane == 31 * REVERSE
+    # With no gain in the first lane, lanes that are done have none either, and so need no mask.
+    gain, total = tl.where(first, 0.0, gain), tl.where(first, gain * carry + total, total)
+    for level in tl.static_range(5):
+        total = gain * _earlier(total, lane, 1 << level, REVERSE) + total
+        gain *= _earlier(gain, lane, 1 << level, REVERSE)
+    return tl.where(first, carry, _earlier(total, lane, 1, REVERSE)), total

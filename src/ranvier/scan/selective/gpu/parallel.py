@@ -82,9 +82,9 @@ def forward_kernel(
         elapsed, at_start = total_of(dt), carries
         halfway = load_table(None, owner, 0, owned, lane, STATES, DTYPE)
         for n in range(STATES):
-            b, c, ahead = projections.advance(ahead, source + n * (2 * SPAN), DTYPE, REVERSE, STEPS, RUN, 0)
+            b, c, ahead = projections.advance(ahead, source + n * (2 * SPAN), DTYPE, REVERSE, STEPS, RUN)
             gates, inputs, gain, total = _from_zero(look_up(rates, n), dt, elapsed, drive, b)
-            entering, leaving = lanes.scan(gain, total, look_up(at_start, n), lane, REVERSE, 0)
+            entering, leaving = lanes.scan(gain, total, look_up(at_start, n), lane, REVERSE)
             out, carries = (
                 _replay(entering, gates, inputs, c, out)[1],
                 entered(carries, n, lanes.from_lane(leaving, 31 - 31 * REVERSE), lane),
@@ -139,12 +139,12 @@ def backward_kernel(
     A_strides, D_strides, bias_strides, dfinal_strides, sequences, units, channels, groups, copy_stride,
     SOFTPLUS: tl.constexpr, SLOPE: tl.constexpr, REVERSE: tl.constexpr, SHARED: tl.constexpr, STATES: tl.constexpr,
     UNIT: tl.constexpr, INDEX: tl.constexpr, CHANNELS: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr,
-    SECTOR: tl.constexpr, WARM: tl.constexpr, REREAD: tl.constexpr, TIME_LAST: tl.constexpr, MASKED: tl.constexpr,
+    SECTOR: tl.constexpr, TIME_LAST: tl.constexpr,
 ):  # fmt: skip
     """`dA`, `dD` and `dbias` have a leading axis over sequences. Unless `SHARED`, each block has a copy of `sums`.
 
-    Registers are scarce here: the carried gradients stay in `dh0` and `dA`, and with `REREAD` a piece's inputs are
-    read again at its end.
+    Registers are scarce here: the carried gradients stay in `dh0` and `dA`, and where it is cheap, with
+    `TIME_LAST`, a piece's inputs are read again at its end.
     """
     DTYPE: tl.constexpr = dh0.dtype.element_ty
     SPAN: tl.constexpr = 32 * STEPS
@@ -194,7 +194,7 @@ def backward_kernel(
             fetched = _fetch_state(
                 tl.minimum(n + 1, STATES - 1), rates, A_strides[1], kept, dcarries, first_lane, last_lane
             )
-            b, c, ahead = projections.advance(ahead, staged + place + n * (2 * SPAN), DTYPE, REVERSE, STEPS, RUN, WARM)
+            b, c, ahead = projections.advance(ahead, staged + place + n * (2 * SPAN), DTYPE, REVERSE, STEPS, RUN)
             if dA is not None:
                 # Summed a turn late, it overlaps with other work.
                 tl.store(drates + n - 1, _sum_of_lanes(drate), first_lane & (n > 0))
@@ -206,8 +206,8 @@ def backward_kernel(
                 passed = gates[k] * (c[k] * dout[k] + passed)
             # Left alone, the compiler runs one scan after the other; tied together, their waits overlap.
             carry, dcarry = _after(carry, passed, copy_stride & 1), _after(dcarry, total, copy_stride & 1)
-            states, out = _replay(lanes.scan(gain, total, carry, lane, REVERSE, MASKED)[0], gates, inputs, c, out)
-            passed, leaving = lanes.scan(gain, passed, dcarry, lane, not REVERSE, MASKED)
+            states, out = _replay(lanes.scan(gain, total, carry, lane, REVERSE)[0], gates, inputs, c, out)
+            passed, leaving = lanes.scan(gain, passed, dcarry, lane, not REVERSE)
             tl.store(dcarries + n, tl.reshape(leaving, owner.shape), first_lane)
             drate, new_ddrive, new_ddt, db, dc = tl.zeros(lane.shape, DTYPE), (), (), (), ()
             for k in tl.static_range(STEPS - 1, -1, -1):
@@ -226,7 +226,7 @@ def backward_kernel(
         if dA is not None:
             tl.store(drates + STATES - 1, _sum_of_lanes(drate), first_lane)
 
-        if REREAD:
+        if TIME_LAST:
             x, sizes, gate, seed = _inputs(u, delta, z, dy, strides, tile, DTYPE, TIME_LAST)
         dproduct = from_steps(ddrive, REVERSE)
         dsizes = (from_steps(ddt, REVERSE) + x * dproduct) * (1.0 if SLOPE is None else SLOPE(sizes + shift))

@@ -12,8 +12,6 @@ import triton.language as tl
 from ranvier.runtime.tiles import flipped, pin, stack, unstack
 from ranvier.scan.packing_gpu import extent, sequence_of
 
-#: Rows after the last, which are read ahead and never used.
-SPARE_ROWS = 4
 _STRIDES = [f"{name}_{axis}" for name in "bc" for axis in ("batch", "group", "state", "time")]
 
 
@@ -107,19 +105,10 @@ def _decode(tiles, STORED: tl.constexpr, DTYPE: tl.constexpr, REVERSE: tl.conste
 
 
 @triton.jit
-def advance(
-    fetched, row, DTYPE: tl.constexpr, REVERSE: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr, WARM: tl.constexpr
-):  # fmt: skip
-    """The steps of B and C that were `fetched` from `row`, and the next row, whose wait they hide.
-
-    On an NVIDIA card, the row `WARM` further on may be asked into the first-level cache.
-    """
-    WARPS: tl.constexpr = fetched[0].shape[0]
+def advance(fetched, row, DTYPE: tl.constexpr, REVERSE: tl.constexpr, STEPS: tl.constexpr, RUN: tl.constexpr):
+    """The steps of B and C that were `fetched` from `row`, and the next row, whose wait they hide."""
     b, c = _decode(fetched, row.dtype.element_ty, DTYPE, REVERSE)
-    if WARM > 0:
-        sectors = row + WARM * 64 * STEPS + tl.arange(0, 32 * WARPS) % (4 * STEPS) * 16
-        tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [sectors], tl.int32, False, 1)
-    return b, c, fetch(row + 64 * STEPS, WARPS, STEPS, RUN)
+    return b, c, fetch(row + 64 * STEPS, fetched[0].shape[0], STEPS, RUN)
 
 
 @triton.jit
