@@ -74,16 +74,46 @@ def _attention_results(
     return results
 
 
-@ops.register(_attention_results)
-def relative_attention_forward(
-    operands: Sequence[Tensor | None], sizes: Sequence[int], factors: Sequence[float], backend: str
-) -> list[Tensor]:
-    """The leading operands are q, k, v, the mask and the dropout seed."""
+def _replayable(operands: Sequence[Any], sizes: Sequence[int], backend: str) -> bool:
+    """Whether the passes only allocate and launch, as they do on runs of keys with no operand to split or shift.
+
+    A mask's gradient is the exception. Patches free memory on the way, and their kernels outlast the host anyway.
+    """
+    axes = (len(sizes) - 3) // 2
+    if backend != "triton" or axes == 1 or operands[0].dtype.itemsize != 2:
+        return False
+    for bias in (operands[5], *operands[6 + axes : 6 + 2 * axes]):
+        if bias is not None:
+            return False
+    return not layout.chosen(tuple(sizes[-axes:])).patches
+
+
+def _forward_pass(operands: Sequence[Any], sizes: Any, factors: Any, backend: str) -> list[Tensor]:
     results = _attention_results(operands, sizes, factors, backend, layout.chosen)
     backends.kernels(__package__, backend).attention_forward(
         *operands[:5], _positions(operands[5:]), _setting(sizes, factors), *results
     )
     return results
+
+
+def _backward_pass(tensors: Sequence[Any], needs: Any, sizes: Any, factors: Any, backend: str) -> list[Tensor]:
+    """`tensors` holds the operands, the output's gradient and the results."""
+    positions, (grad, *results) = _positions(tensors[5 : len(needs)]), tensors[len(needs) :]
+    grads = backends.kernels(__package__, backend).attention_backward(
+        *tensors[:5], positions, _setting(sizes, factors), grad, needs, *results
+    )
+    return _wanted(grads, needs)
+
+
+@ops.register(_attention_results)
+def relative_attention_forward(
+    operands: Sequence[Tensor | None], sizes: Sequence[int], factors: Sequence[float], backend: str
+) -> list[Tensor]:
+    """The leading operands are q, k, v, the mask and the dropout seed."""
+    arguments = operands, tuple(sizes), tuple(factors), backend
+    if _replayable(operands, sizes, backend):
+        return backends.kernels(__package__, backend).replay.run(_forward_pass, *arguments)
+    return _forward_pass(*arguments)
 
 
 @ops.register(lambda operands, results, grad, needs, *_: _gradient_fakes(operands, needs, 3))
@@ -97,10 +127,10 @@ def relative_attention_backward(
     backend: str,
 ) -> list[Tensor]:
     """The gradients of the operands that `needs` marks."""
-    grads = backends.kernels(__package__, backend).attention_backward(
-        *operands[:5], _positions(operands[5:]), _setting(sizes, factors), grad, needs, *results
-    )
-    return _wanted(grads, needs)
+    arguments = (*operands, grad, *results), tuple(needs), tuple(sizes), tuple(factors), backend
+    if not needs[3] and _replayable(operands, sizes, backend):
+        return backends.kernels(__package__, backend).replay.run(_backward_pass, *arguments)
+    return _backward_pass(*arguments)
 
 
 class _Attention(torch.autograd.Function):

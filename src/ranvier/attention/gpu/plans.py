@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ranvier.attention import dropout, layout
-from ranvier.attention.gpu import by_keys, by_queries, tiles
+from ranvier.attention.gpu import by_keys, by_queries, replay, tiles
 from ranvier.attention.layout import GROUP, Layout
 from ranvier.attention.positions import Setting
-from ranvier.runtime import gpu, repeats
+from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div
 
 FORWARD, BY_QUERIES, BY_KEYS = range(3)
@@ -192,7 +192,7 @@ def _form(problem: Problem, kernel: int, tiling: Tiling) -> Form:
 
 
 @lru_cache(maxsize=1024)
-def launch(problem: Problem, kernel: int, *gradients: bool) -> repeats.Launch:
+def launch(problem: Problem, kernel: int, *gradients: bool) -> replay.Launch:
     """`gradients` says which are wanted: (terms, table, mask) for BY_QUERIES, and (k, v) for BY_KEYS."""
     setting, tiling, (batch, heads, queries, _) = problem.setting, _tiling(problem, kernel), problem.queries.shape
     form, grid = _form(problem, kernel, tiling), (1, 1, 1, *setting.k_grid)[-3:]
@@ -204,7 +204,7 @@ def launch(problem: Problem, kernel: int, *gradients: bool) -> repeats.Launch:
         patches = math.prod(map(ceil_div, grid, (1, form.patch_height, GROUP))) if form.patches else 0
         count = patches + ceil_div(setting.prefix if form.patches else problem.keys, form.keys)
     sizes = heads, queries, problem.keys, setting.prefix, *grid, *(0, 0, *problem.layout.starts)[-3:]
-    return repeats.Launch(
+    return replay.Launch(
         _KERNELS[kernel],
         (batch * heads * count,),
         **dict(zip(by_queries.SIZES, (*sizes, dropout.threshold(setting.dropout)), strict=True)),

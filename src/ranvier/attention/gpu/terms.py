@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ranvier.attention.arguments import Positions
-from ranvier.attention.gpu import term_kernels, tiles
+from ranvier.attention.gpu import replay, term_kernels, tiles
 from ranvier.attention.layout import GROUP, MOST_COLUMNS, Layout, round_up
 from ranvier.attention.positions import Setting
-from ranvier.runtime import checks, repeats
+from ranvier.runtime import checks
 from ranvier.runtime.strides import ceil_div, next_power_of_two
 
 #: Up to this many queries on a grid, as in a window, a tile can be filled from the batch and the heads alone.
@@ -110,9 +110,9 @@ def _strided(tensor: Tensor | None) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=1024)
-def _forming(problem: _Problem) -> repeats.Launch:
+def _forming(problem: _Problem) -> replay.Launch:
     sweeps = _sweeps(problem, 64 if problem.layout.patches else 128)
-    return repeats.Launch(
+    return replay.Launch(
         term_kernels.terms_kernel,
         (max(sweep.length * sweep.tiles for sweep in sweeps) * problem.owners * len(sweeps),),
         **_numbers(problem, range(len(problem.tables))),
@@ -146,7 +146,7 @@ class _SweepPlan(NamedTuple):
     """A launch for each block of a sweep's columns, and the shapes of the partial sums that they leave."""
 
     axes: slice
-    launches: list[repeats.Launch]
+    launches: list[replay.Launch]
     pair_sums: tuple[int, ...]
     bias_sums: tuple[int, ...]
 
@@ -163,7 +163,7 @@ def _sweep_plan(problem: _Problem, sweep: _Sweep) -> _SweepPlan:
         if size <= 64:
             options["maxnreg"] = 128 if columns <= 32 and not problem.layout.patches else 168
     launches = [
-        repeats.Launch(
+        replay.Launch(
             term_kernels.term_gradient_kernel,
             (programs,),
             **_numbers(problem, sweep.axes),
@@ -183,7 +183,7 @@ def _sweep_plan(problem: _Problem, sweep: _Sweep) -> _SweepPlan:
 
 
 @lru_cache(maxsize=1024)
-def _passing_back(problem: _Problem, *needs: bool) -> tuple[list[_SweepPlan], repeats.Launch | None]:
+def _passing_back(problem: _Problem, *needs: bool) -> tuple[list[_SweepPlan], replay.Launch | None]:
     """The plan of each sweep, and the launch that sums the gradients of the tables that `needs` marks."""
     sweeps, summed, q_grid = _sweeps(problem, 64), [], problem.setting.q_grid
     plans = [_sweep_plan(problem, sweep) for sweep in sweeps]
@@ -199,7 +199,7 @@ def _passing_back(problem: _Problem, *needs: bool) -> tuple[list[_SweepPlan], re
     form = tiles.constants(
         term_kernels.Form(sweeps[0].form.head, sweeps[0].form.real, 1, problem.setting.ratio, 0, 0, False)
     )
-    return plans, repeats.Launch(term_kernels.table_gradient_kernel, grid, **_per_axis(summed), FORM=form)
+    return plans, replay.Launch(term_kernels.table_gradient_kernel, grid, **_per_axis(summed), FORM=form)
 
 
 def pass_back(
