@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ranvier.runtime import maths
+from ranvier.runtime import hopper, maths
 from ranvier.runtime.backends import settings
 
 DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
@@ -113,7 +113,7 @@ class Launch:
     def _through_triton(self, args: Sequence[Any], signature: tuple[Any, ...]) -> None:
         kernel, fixed = self._kernel, self._fixed
         if settings.compile_only:
-            compiled = kernel.warmup(*args, grid=self._grid, **fixed)
+            compiled, _ = self._compile(args)
             stand_in.compiled.append(compiled)
             _variants.add(compiled.hash)
             return
@@ -124,7 +124,8 @@ class Launch:
         assert tensor is not None
         device = tensor.get_device()
         with torch.cuda.device(device):
-            compiled = kernel[self._grid](*args, **fixed)
+            compiled, options = self._compile(args)
+            kernel[self._grid](*args, **options)
         _variants.add(compiled.hash)
         # On AMD, Triton also specialises on the size of a tensor's storage, which the signature does not hold.
         if _Opaque not in signature and not torch.version.hip:
@@ -132,6 +133,24 @@ class Launch:
                 self._known.clear()
             rest = [fixed.get(param.name, param.default) for param in kernel.params[len(args) :]]
             self._known[signature] = (device, compiled.run, compiled.function, compiled.packed_metadata, rest)
+
+    def _compile(self, args: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        """The kernel for these arguments, and the keywords under which Triton now holds it."""
+        compiled = self._kernel.warmup(*args, grid=self._grid, **self._fixed)
+        if compiled.hash not in _variants and hopper.loses_a_descriptor(compiled):
+            # Triton's cache in memory ignores the switch, so an option that changes nothing sets this build apart.
+            options = self._fixed | {"ptx_options": "-O3"}
+            with hopper.ampere_products():
+                return self._kernel.warmup(*args, grid=self._grid, **options), options
+        return compiled, self._fixed
+
+
+class WarpLaunch(Launch):
+    """A launch whose matrix products take Ampere's instructions, for kernels that `hopper`'s fault often hits."""
+
+    def _compile(self, args: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        with hopper.ampere_products():
+            return self._kernel.warmup(*args, grid=self._grid, **self._fixed), self._fixed
 
 
 _prepared = lru_cache(maxsize=4096)(Launch)

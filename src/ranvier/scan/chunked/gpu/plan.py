@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from ranvier.runtime import gpu, hopper
+from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div, next_power_of_two
 from ranvier.scan.chunked.gpu import gates, keyed, scalar, sweep
 from ranvier.scan.chunked.problem import CHUNK, SPAN, slot_count, states_shape
@@ -85,7 +85,7 @@ class Plan:
 
         slots = slot_count(batch, length, packed, CHUNK if is_keyed else SPAN)
         if is_keyed:
-            launch, products = hopper.WarpLaunch if is_single and on_hopper else gpu.Launch, {"PRECISION": by_warp}
+            launch, products = gpu.WarpLaunch if is_single and on_hopper else gpu.Launch, {"PRECISION": by_warp}
             self.prepare = launch(keyed.prepare_kernel, (slots * heads,), **shared | products)
             self.keys = launch(keyed.gradient_kernel, (slots * heads * tiles_n,), **tiled | products)
             return
