@@ -25,13 +25,15 @@ class Tiles(NamedTuple):
     programs: int
 
 
-def _tiles(rows: int, length: int, time_last: bool, itemsize: int, card: gpu.Card) -> Tiles:
+def _tiles(rows: int, length: int, time_last: bool, aligned: bool, itemsize: int, card: gpu.Card) -> Tiles:
     vector = 16 // itemsize
     if time_last:
         parts = 8 if length <= 32 * vector else 128
-        return Tiles(128 // parts, parts, max(vector, 2), 4, 1, 4)
+        return Tiles(128 // parts, parts, max(vector, 2), 4, 3, 4)
     if length <= 32 or rows >= 512 * vector * card.processors:
         return Tiles(128 * vector, 1, 4, 4, 1, 0)
+    if not aligned:  # each element then has an address of its own, so a thread can hold only one row
+        return Tiles(32, 4, 8, 4, 3, 4)
     return Tiles(32, 4, 8, 1, 4, 4) if rows < 8 * card.processors else Tiles(32, 8, 8, 2, 3, 3)
 
 
@@ -43,7 +45,9 @@ def _cut(like: Any, options: Options, card: gpu.Card) -> tuple[Tiles, int, int]:
     time_last = all(
         size == 1 or not 0 < stride < strides[options.dim] for size, stride in zip(shape, strides, strict=True)
     )
-    tiles = _tiles(rows, length // sequences, time_last, dtype.itemsize, card)
+    tiles = _tiles(
+        rows, length // sequences, time_last, rows % 16 == strides[options.dim] % 16 == 0, dtype.itemsize, card
+    )
     tile = tiles.parts * tiles.steps
     programs, count = max(ceil_div(rows, tiles.block), 1) * sequences, length // tile + 1
     # Splitting reads the inputs twice, so it pays only when much of the card would be idle for long.
