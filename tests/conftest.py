@@ -93,7 +93,8 @@ def _poisoning(allocate):
             return buffer
         if sys._getframe(1).f_globals.get("__name__", "").startswith("ranvier"):
             inexact = buffer.is_floating_point() or buffer.is_complex()
-            buffer.detach().fill_(float("nan") if inexact else 113)
+            with torch._C.DisableTorchFunction():  # the fill is the tests' doing, not the package's
+                buffer.detach().fill_(float("nan") if inexact else 113)
         return buffer
 
     return functools.update_wrapper(allocate_poisoned, allocate, assigned=("__name__", "__doc__"))

@@ -1,6 +1,6 @@
 """Repeats a pass as straight-line code, since on small grids planning its launches takes longer than running them.
 
-A pass may be replayed if it only allocates empty tensors and gives them, and its own, to `Launch`es.
+A pass is replayed only if it did nothing but allocate empty tensors and give them, and its own, to `Launch`es.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,6 +31,20 @@ class Launch(repeats.Launch):
             steps.append((self._grid, self._known.get(tuple(signature)), args))
 
 
+class _Watcher(torch.overrides.TorchFunctionMode):
+    """Notices work that a replay would leave out: any view, copy or write that PyTorch itself makes."""
+
+    saw_other_work = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **(kwargs or {})), function.__name__
+        writes = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        made = result if isinstance(result, tuple | list) else (result,)
+        makes = any(isinstance(item, Tensor) and not (args and item is args[0]) for item in made)
+        self.saw_other_work |= writes or "out" in (kwargs or ()) or (makes and "empty" not in name)
+        return result
+
+
 def run(function: Pass, tensors: Sequence[Tensor | None], *options: Any) -> list[Tensor]:
     """`function(tensors, *options)`, which must depend only on the options and on how the tensors are laid out."""
     layouts = [
@@ -55,10 +69,11 @@ def _record(function: Pass, tensors: Sequence[Tensor | None], options: Sequence[
     steps: list[Any] = []
     token = _recording.set(steps)
     try:
-        results = function(tensors, *options)
+        with _Watcher() as watcher:
+            results = function(tensors, *options)
     finally:
         _recording.reset(token)
-    direct = bool(steps) and all(known is not None for _, known, _ in steps)
+    direct = bool(steps) and not watcher.saw_other_work and all(known is not None for _, known, _ in steps)
     return results, direct and _write(tensors, steps, results)
 
 
