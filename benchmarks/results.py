@@ -24,6 +24,8 @@ def save(folder: Path, suite: str, family: str, rows: dict[str, Row], listed: Se
     for name, row in rows.items():
         # A rerun of some interfaces or peers leaves the others' figures in place.
         sides = {side: kept.get(name, {}).get(side, {}) | row[side] for side in ("ours", "peers") if side in row}
+        if "bound" in kept.get(name, {}) and "bound" not in row:
+            sides |= {key: kept[name][key] for key in ("bound", "ceiling")}
         kept[name] = row | sides
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(_rounded(kept[name]))}" for name in listed if name in kept)
     path.parent.mkdir(parents=True, exist_ok=True)
