@@ -66,6 +66,15 @@ def variant_count() -> int:
     return len(_variants)
 
 
+@triton.jit
+def divide(numerator, denominator):
+    """Division rounded to nearest, which `/` is not in float32. It is the `DIVIDE` of a traced function."""
+    if numerator.dtype == tl.float32:
+        return tl.div_rn(numerator, denominator)
+    else:
+        return numerator / denominator
+
+
 @cache
 def lower(function: Callable[..., Any], **constants: Any) -> Any:
     """The Triton twin of a function written against `maths.xp`, with `constants` in place of those globals."""

@@ -30,6 +30,12 @@ def staged(function: Function) -> Function:
     return function
 
 
+@staged
+def divide(numerator: Any, denominator: Any) -> Any:
+    """The `DIVIDE` of a traced function on the CPU, where `/` rounds to nearest. A GPU takes `gpu.divide`."""
+    return numerator / denominator
+
+
 def define(source: str, name: str) -> FunctionType:
     """Turn generated `source` into the function `name`, keeping the text where Triton and Numba look for it."""
     path = f"<ranvier {hashlib.sha256(source.encode()).hexdigest()[:16]}>"

@@ -68,15 +68,15 @@ def wants_gradient(*tensors: Any) -> bool:
 
 def apply(function: Any, *args: Any) -> Any:
     """`function.apply(*args)` for a plain Function, without the wrapper that only `torch.func` needs."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return function.apply(*distinct(*args))
+    if torch.compiler.is_compiling():
+        return function.apply(*_distinct(args))
+    if torch._C._are_functorch_transforms_active():
+        return function.apply(*args)
     return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
 
 
-def distinct(*args: Any) -> Sequence[Any]:
+def _distinct(args: Sequence[Any]) -> Sequence[Any]:
     """Arguments for `Function.apply`, where `torch.compile` refuses the same tensor twice: repeats become views."""
-    if not torch.compiler.is_compiling():
-        return args
     return [
         arg.view_as(arg) if isinstance(arg, Tensor) and any(arg is earlier for earlier in args[:index]) else arg
         for index, arg in enumerate(args)

@@ -40,7 +40,7 @@ from ranvier.cortex.engine.operations import (
 )
 from ranvier.cortex.projections import BaseProjection
 from ranvier.runtime import cpu
-from ranvier.runtime.maths import staged, xp
+from ranvier.runtime.maths import divide, staged, xp
 
 # Set by each launch.
 ELEMENTWISE: Any = None
@@ -49,11 +49,6 @@ ANY_PERIODIC = False
 
 # Activity comes in patches. Taking tiles this far apart gives each thread its share of them.
 _STRIDE = 37
-
-
-@staged
-def _divide(numerator, denominator):
-    return numerator / denominator
 
 
 @staged
@@ -239,7 +234,7 @@ def _launch(kernel: Any, parts: Any, activity: Tensor, *args: Any, **constants: 
     stride = next(step for step in range(_STRIDE, _STRIDE + tiles + 1) if math.gcd(step, tiles) == 1)
     parallel = batch * sum(sum(layout.entry_counts) for layout in layouts) >= cpu.PARALLEL_WORK
     extent = rows, cols, tiles, stride, batch
-    options = {"dtype": activity.dtype, "lanes": LANES, "parallel": parallel, "DIVIDE": _divide, **constants}
+    options = {"dtype": activity.dtype, "lanes": LANES, "parallel": parallel, "DIVIDE": divide, **constants}
     options["ANY_PERIODIC"] = any(layout.source.periodic for layout in layouts)
     return cpu.prepare(kernel, tiles * batch, extent, *args, **options)
 

@@ -19,6 +19,7 @@ from ranvier.cortex.engine import layout, operations
 from ranvier.cortex.engine.operations import Activation, Launch, Learning
 from ranvier.cortex.projections import BaseProjection
 from ranvier.runtime import gpu
+from ranvier.runtime.gpu import divide
 
 SIDE, LANES, BIAS, RUN = map(tl.constexpr, (layout.SIDE, layout.LANES, layout.BIAS, layout.RUN))
 ROW, COL, FIRST_RUN, RUNS = map(tl.constexpr, (layout.ROW, layout.COL, layout.FIRST_RUN, layout.RUNS))
@@ -34,14 +35,6 @@ _finite = gpu.lower(operations.finite)
 
 # SPAN, PARTS and warps. Each thread has one piece. The interpreter is slow by the operation, whatever its size.
 _ACTIVATION_TILE, _LEARNING_TILE, _INTERPRETED_TILE = (32, 8, 4), (64, 4, 8), (128, 2, 4)
-
-
-@triton.jit
-def _divide(numerator, denominator):
-    if numerator.dtype == tl.float32:
-        return tl.div_rn(numerator, denominator)
-    else:
-        return numerator / denominator
 
 
 @triton.jit
@@ -198,7 +191,7 @@ def _activate_kernel(
         if OPERATORS[index] == ADD:
             result += total
         elif OPERATORS[index] == DIVIDE:
-            result = _divide(result, tl.load(own + 1) + tl.where(total < 0, 0.0, total))
+            result = divide(result, tl.load(own + 1) + tl.where(total < 0, 0.0, total))
         elif OPERATORS[index] == MULTIPLY:
             total += tl.load(own + 1)
             result *= tl.where(total < 0, 0.0, total)
@@ -262,7 +255,7 @@ def _learn_kernel(
                     for part in tl.static_range(PARTS - 1, -1, -1):
                         sums += tl.abs(weights[part])
             total = tl.sum(sums, 0)
-            scale = tl.where((post != 0) & (total != 0), _divide(scale, tl.where(total != 0, total, 1.0)), 1.0)
+            scale = tl.where((post != 0) & (total != 0), divide(scale, tl.where(total != 0, total, 1.0)), 1.0)
         for index in tl.static_range(len(FROZEN)):
             if not FROZEN[index]:
                 # Backwards, so that what the sum read last is still in the cache.
@@ -312,7 +305,7 @@ def activation(step: Activation) -> Launch:
         KEPT=tuple(drive.kept for drive in drives),
         OPERATORS=tuple(drive.operator for drive in drives),
         THRESHOLD=step.threshold is not None,
-        ELEMENTWISE=step.elementwise and gpu.lower(step.elementwise.fused, DIVIDE=_divide),
+        ELEMENTWISE=step.elementwise and gpu.lower(step.elementwise.fused, DIVIDE=divide),
     )
     (activity, *sources), starts = _starts([step.activity, *(drive.source for drive in drives)])
     responses, numbers = tuple(drive.response for drive in drives), activity.new_tensor(step.numbers())
@@ -326,7 +319,7 @@ def learning(step: Learning) -> Launch:
         step.activity,
         [pupil.projection for pupil in pupils],
         _LEARNING_TILE,
-        RULES=gpu.lower(step.rules(), DIVIDE=_divide),
+        RULES=gpu.lower(step.rules(), DIVIDE=divide),
         FROZEN=tuple(pupil.frozen for pupil in pupils),
         NORMALISE=step.normalise,
     )

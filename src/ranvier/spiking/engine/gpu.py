@@ -22,14 +22,6 @@ from ranvier.spiking.engine.tiles import below, load_steps, load_values, offsets
 
 
 @triton.jit
-def divide(numerator, denominator):
-    if numerator.dtype == tl.float32:
-        return tl.div_rn(numerator, denominator)
-    else:
-        return numerator / denominator
-
-
-@triton.jit
 def _end_of_time(lengths, layout, neuron, inside, steps):
     if lengths is None:
         return steps
@@ -221,13 +213,13 @@ def _fixed_arguments(space: Space, geometry: tuple[Any, ...], itemsize: int, dty
 def _forward_launch(step: Any, space: Space, *description: Any) -> gpu.Launch:
     fixed = _fixed_arguments(space, *description)
     grid = (ceil_div(space.neurons, fixed["BLOCK"]),)
-    return gpu.Launch(_forward_kernel, grid, STEP=gpu.lower(step, DIVIDE=divide), **fixed)
+    return gpu.Launch(_forward_kernel, grid, STEP=gpu.lower(step, DIVIDE=gpu.divide), **fixed)
 
 
 @lru_cache(maxsize=1024)
 def _backward_launch(step: Any, step_back: Any, span: int, space: Space, *description: Any) -> gpu.Launch:
     fixed = _fixed_arguments(space, *description) | {"span": span, "FOLDED": span < space.neurons}
-    steps = {"STEP": gpu.lower(step, DIVIDE=divide), "STEP_BACK": gpu.lower(step_back, DIVIDE=divide)}
+    steps = {"STEP": gpu.lower(step, DIVIDE=gpu.divide), "STEP_BACK": gpu.lower(step_back, DIVIDE=gpu.divide)}
     return gpu.Launch(_backward_kernel, (ceil_div(span, fixed["BLOCK"]),), **steps, **fixed)
 
 

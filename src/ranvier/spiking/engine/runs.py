@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ranvier.runtime import control, cpu
-from ranvier.runtime.maths import xp
+from ranvier.runtime.maths import divide, xp
 from ranvier.runtime.strides import ceil_div, merge_axes
 from ranvier.spiking.engine.space import Space
 
@@ -21,10 +21,6 @@ LONGEST_RUN = 1024
 WINDOW = 32
 # Each neuron of a transposed run holds a cache line or two.
 _LONGEST_TRANSPOSED_RUN = 64
-
-
-def divide(numerator, denominator):
-    return numerator / denominator
 
 
 def locate(task, extent):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div, next_power_of_two
-from ranvier.spiking.engine.gpu import describe_layouts, divide, exact_floats
+from ranvier.spiking.engine.gpu import describe_layouts, exact_floats
 from ranvier.spiking.engine.space import Space
 from ranvier.spiking.engine.tiles import offsets
 
@@ -109,7 +109,7 @@ def forward(
         _forward_kernel,
         (tiles,),
         *(exact_floats(values, x, weight.dtype), x, weight, bias, spikes, layouts, space.neurons),
-        STEP=gpu.lower(step, DIVIDE=divide),
+        STEP=gpu.lower(step, DIVIDE=gpu.divide),
         INDEX=index,
         **constants,
     )
@@ -136,7 +136,7 @@ def backward(
         _backward_kernel,
         (programs,),
         *(exact_floats(values, x, weight.dtype), x, weight, bias, grad, x_grad, partial, layouts, space.neurons, tiles),
-        STEP_BACK=gpu.lower(step_back, DIVIDE=divide),
+        STEP_BACK=gpu.lower(step_back, DIVIDE=gpu.divide),
         INDEX=index,
         **constants,
     )

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from ranvier.runtime import control, cpu
-from ranvier.runtime.maths import staged, xp
+from ranvier.runtime.maths import divide, staged, xp
 from ranvier.runtime.strides import ceil_div
-from ranvier.spiking.engine.runs import divide
 from ranvier.spiking.recurrent.products import (
     DENSE_ABOVE,
     PANEL,

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div, next_power_of_two
-from ranvier.spiking.engine.gpu import divide
 from ranvier.spiking.engine.tiles import repeat, select
 
 
@@ -207,7 +206,7 @@ def forward(
         grid,
         *(inputs, parameters, matrix.contiguous(), opening, lengths, outputs, trail, drive, counters),
         *(tuple(x.stride() for x in inputs), *outputs[0].stride()[:2], *inputs[0].shape, len(trail)),
-        STEP=gpu.lower(step, DIVIDE=divide),
+        STEP=gpu.lower(step, DIVIDE=gpu.divide),
         **constants,
     )
 
@@ -231,7 +230,7 @@ def backward(
         grid,
         *(inputs, parameters, matrix.contiguous(), lengths, trail, output_grads, carried, drive_grad, sums, counters),
         *(*strides, *drive_grad.stride()[:2], *drive_grad.shape),
-        STEP_BACK=gpu.lower(step_back, DIVIDE=divide),
+        STEP_BACK=gpu.lower(step_back, DIVIDE=gpu.divide),
         **constants,
     )
 

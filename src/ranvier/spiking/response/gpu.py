@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ranvier.runtime import gpu
 from ranvier.runtime.strides import ceil_div
-from ranvier.spiking.engine.gpu import describe_layouts, divide, exact_floats
+from ranvier.spiking.engine.gpu import describe_layouts, exact_floats
 from ranvier.spiking.engine.space import Space
 from ranvier.spiking.engine.tiles import load_values, offsets, repeat, select
 
@@ -188,7 +188,7 @@ def convolve(
         *(inputs, grads, values, taps, outputs, sums, *layouts, space.steps, space.neurons),
         *(ceil_div(length - 1, _CHUNK) * _CHUNK, span),
         MODE=mode,
-        STEP=step and gpu.lower(step, DIVIDE=divide),
+        STEP=step and gpu.lower(step, DIVIDE=gpu.divide),
         REVERSE=reverse,
         INDEX=index,
         CHUNK=_CHUNK,
