@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import ranvier
 from ranvier import attention, potential, scan, spiking
+from tests.distributed.leaving import leave
 from tests.support import assert_close
 
 BATCH, STEPS, WIDTH = 4, 6, 16
@@ -89,7 +90,7 @@ def main():
         with ranvier.backend("numba" if on_kernels else "reference"):
             check(layer)
     print(f"rank {dist.get_rank()} checked every layer", flush=True)
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ranvier
 from ranvier import attention, potential, scan, spiking
+from tests.distributed.leaving import leave
 from tests.support import assert_close
 
 BATCH, LENGTH, HEADS, CHANNELS, STATES = 3, 9, 4, 5, 3  # the odd ones shard unevenly
@@ -156,7 +157,7 @@ def main(backend):
             check_traffic(mesh)
             check_decoding(mesh)
     print(f"rank {dist.get_rank()} checked {len(cases)} cases", flush=True)
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":
